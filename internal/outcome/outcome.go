@@ -1,0 +1,136 @@
+// Package outcome names the ways in which a request can fail to get a response.
+package outcome
+
+import (
+	"errors"
+	"maps"
+	"net/http"
+	"slices"
+	"strings"
+	"unicode"
+)
+
+// Class says what went wrong, judged by what happened on the wire.
+type Class string
+
+// The first five are an upstream's failures, named as in retry_on.
+const (
+	Connect       Class = "connect"
+	TLS           Class = "tls"
+	EmptyResponse Class = "empty_response"
+	BadResponse   Class = "bad_response"
+	Timeout       Class = "timeout"
+
+	BadRequest Class = "bad_request" // the request itself cannot be forwarded
+	Canceled   Class = "canceled"    // the client left
+	Overtaken  Class = "overtaken"   // another attempt won a race or a hedge
+	Deadline   Class = "deadline"    // retry_timeout passed
+	NoUpstream Class = "no_upstream" // there was nowhere to send it
+)
+
+// UpstreamFaults are the classes that count against an upstream.
+var UpstreamFaults = []Class{Connect, TLS, EmptyResponse, BadResponse, Timeout}
+
+// Type is an error type of the Proxy-Status header (RFC 9209).
+type Type string
+
+// The types that the proxy reports.
+const (
+	DestinationNotFound    Type = "destination_not_found"
+	DestinationUnavailable Type = "destination_unavailable"
+	DestinationUnroutable  Type = "destination_ip_unroutable"
+	ConnectionLimit        Type = "connection_limit_reached"
+	ConnectionRefused      Type = "connection_refused"
+	ConnectionTimeout      Type = "connection_timeout"
+	ConnectionTerminated   Type = "connection_terminated"
+	DNSError               Type = "dns_error"
+	DNSTimeout             Type = "dns_timeout"
+	TLSCertificateError    Type = "tls_certificate_error"
+	TLSProtocolError       Type = "tls_protocol_error"
+	ProtocolError          Type = "http_protocol_error"
+	ResponseTimeout        Type = "http_response_timeout"
+	RequestError           Type = "http_request_error"
+	IncrementalRefused     Type = "incremental_refused"
+)
+
+var statuses = map[Type]int{
+	DestinationNotFound:    http.StatusInternalServerError,
+	DestinationUnavailable: http.StatusServiceUnavailable,
+	DestinationUnroutable:  http.StatusBadGateway,
+	ConnectionLimit:        http.StatusServiceUnavailable,
+	ConnectionRefused:      http.StatusBadGateway,
+	ConnectionTimeout:      http.StatusBadGateway,
+	ConnectionTerminated:   http.StatusBadGateway,
+	DNSError:               http.StatusBadGateway,
+	DNSTimeout:             http.StatusBadGateway,
+	TLSCertificateError:    http.StatusBadGateway,
+	TLSProtocolError:       http.StatusBadGateway,
+	ProtocolError:          http.StatusBadGateway,
+	ResponseTimeout:        http.StatusGatewayTimeout,
+	RequestError:           http.StatusBadRequest,
+	IncrementalRefused:     http.StatusNotImplemented,
+}
+
+// Types lists every type, sorted.
+func Types() []Type { return slices.Sorted(maps.Keys(statuses)) }
+
+// Status is the type's default HTTP status, or 0 for an unknown type.
+func (t Type) Status() int { return statuses[t] }
+
+// Error is a failure to get a response header.
+type Error struct {
+	Class Class
+	Type  Type
+	Err   error
+
+	// Sent is false only if the upstream cannot have acted on the request.
+	Sent bool
+	// Stale is true if the failure looks like a reused connection
+	// that the upstream closed just as the request went out.
+	Stale bool
+}
+
+func (e *Error) Error() string {
+	if e.Class == NoUpstream {
+		return e.Err.Error()
+	}
+	return string(e.Class) + ": " + Brief(e.Err)
+}
+
+func (e *Error) Unwrap() error { return e.Err }
+
+// UpstreamFault reports whether the failure counts against the upstream.
+func (e *Error) UpstreamFault() bool { return slices.Contains(UpstreamFaults, e.Class) }
+
+// Unreachable reports whether no usable connection could be made.
+func (e *Error) Unreachable() bool { return e.Class == Connect || e.Class == TLS }
+
+// Refusal is the error for a request that has no upstream to go to.
+func Refusal(t Type, why string) *Error {
+	return &Error{Class: NoUpstream, Type: t, Err: errors.New(why)}
+}
+
+// Invalid is the error for a request that no upstream should be given.
+func Invalid(err error) *Error {
+	return &Error{Class: BadRequest, Type: RequestError, Err: err}
+}
+
+// Brief is err's text, made safe to keep and show: it may quote an upstream at any length.
+func Brief(err error) string {
+	const limit = 300
+	text := err.Error()
+	if len(text) > limit {
+		text = text[:limit] + "…"
+	}
+	return Printable(text)
+}
+
+// Printable keeps text from breaking a line or steering a terminal.
+func Printable(text string) string {
+	return strings.Map(func(r rune) rune {
+		if !unicode.IsPrint(r) {
+			return unicode.ReplacementChar
+		}
+		return r
+	}, text)
+}

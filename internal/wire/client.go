@@ -1,0 +1,167 @@
+// Package wire carries one request to one upstream and says exactly what
+// happened to it. Plain HTTP/1.1 goes through an inline client that runs on the
+// caller's goroutine; the rest goes through Caddy's transports. Every use of
+// Caddy's private context keys is here.
+package wire
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"net"
+	"net/http"
+	"net/url"
+	"slices"
+	"sync/atomic"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy/fastcgi"
+)
+
+// Stock keeps 32, which makes any busier upstream reconnect all the time.
+const defaultIdleConnsPerHost = 1024
+
+// Client is a pool's transport.
+type Client struct {
+	// Transport is the transport module, for its optional interfaces.
+	Transport http.RoundTripper
+	// Settings is equal for two clients that connect in the same way.
+	Settings string
+	// Resolver is the transport's own DNS resolver, if it has one.
+	Resolver *net.Resolver
+
+	http     *reverseproxy.HTTPTransport // nil for other modules
+	proxyFor func(*http.Request) (*url.URL, error)
+	dial     dialFunc
+	inline   bool
+	proxied  bool // a forward proxy is configured
+	users    atomic.Int64
+}
+
+type httpConfig struct {
+	Protocol string `json:"protocol"`
+	reverseproxy.HTTPTransport
+}
+
+// NewClient provisions the transport that stock's "transport" field describes.
+// The caller holds the client, and must Release it.
+func NewClient(ctx caddy.Context, stock *reverseproxy.Handler) (*Client, error) {
+	if err := checkPrivateKeys(); err != nil {
+		return nil, err
+	}
+	settings := cmp.Or(string(stock.TransportRaw), `{"protocol":"http"}`)
+	var named struct{ Protocol string }
+	if err := json.Unmarshal([]byte(settings), &named); err != nil {
+		return nil, err
+	}
+	if named.Protocol == "http" {
+		return newHTTPClient(ctx, settings, func(*reverseproxy.HTTPTransport) {})
+	}
+	module, err := ctx.LoadModule(stock, "TransportRaw")
+	if err != nil {
+		return nil, err
+	}
+	transport, ok := module.(http.RoundTripper)
+	if !ok {
+		return nil, fmt.Errorf("module %T is not a transport", module)
+	}
+	c := &Client{Transport: transport, Settings: settings, dial: new(net.Dialer).DialContext}
+	c.Hold()
+	return c, nil
+}
+
+// newHTTPClient provisions the transport itself, rather than as a module, because
+// Caddy would clean a module up while the old config's requests still use it.
+func newHTTPClient(ctx caddy.Context, settings string, adjust func(*reverseproxy.HTTPTransport)) (*Client, error) {
+	var config httpConfig
+	if err := caddy.StrictUnmarshalJSON([]byte(settings), &config); err != nil {
+		return nil, err
+	}
+	t := &config.HTTPTransport
+	adjust(t)
+	t.KeepAlive = cmp.Or(t.KeepAlive, new(reverseproxy.KeepAlive))
+	t.KeepAlive.MaxIdleConnsPerHost = cmp.Or(t.KeepAlive.MaxIdleConnsPerHost, defaultIdleConnsPerHost)
+
+	c := &Client{Transport: t, Settings: settings, http: t, proxied: t.NetworkProxyRaw != nil || t.ForwardProxyURL != ""}
+	var err error
+	if c.Resolver, err = NewResolver(t.Resolver, t.DialTimeout, t.FallbackDelay); err != nil {
+		return nil, err
+	}
+	if err := t.Provision(ctx); err != nil {
+		return nil, err
+	}
+	c.inline = canPeek && !c.proxied && t.TLS == nil && !c.speaks("h2c") && !c.speaks("3") && t.ProxyProtocol == "" &&
+		t.MaxConnsPerHost == 0 && t.KeepAlive.MaxIdleConns == 0 && t.ExpectContinueTimeout == 0
+	c.dial = dialPinned(t.Transport.DialContext)
+	t.Transport.DialContext = dialNotifying(c.dial)
+	c.proxyFor = t.Transport.Proxy
+	t.Transport.Proxy = c.vetoResend
+	c.Hold()
+	return c, nil
+}
+
+// ForProbes returns a client like c that speaks scheme ("" for c's own), and
+// HTTP/2 if needH2. The caller holds it, and must Release it.
+func (c *Client) ForProbes(ctx caddy.Context, scheme string, needH2 bool) (*Client, error) {
+	if scheme == "" && (!needH2 || c.http == nil) {
+		c.Hold()
+		return c, nil
+	}
+	settings := "{}"
+	if c.http != nil {
+		settings = c.Settings
+	}
+	return newHTTPClient(ctx, settings, func(t *reverseproxy.HTTPTransport) {
+		switch scheme {
+		case "http":
+			t.TLS = nil
+			t.Versions = slices.DeleteFunc(t.Versions, func(v string) bool { return v == "3" })
+		case "https":
+			t.TLS = cmp.Or(t.TLS, new(reverseproxy.TLSConfig))
+			t.TLS.ExceptPorts = nil
+			t.Versions = slices.DeleteFunc(t.Versions, func(v string) bool { return v == "h2c" })
+		}
+		if needH2 && !slices.Contains(t.Versions, "3") {
+			t.Versions = []string{"h2c", "2"}
+		}
+	})
+}
+
+// Hold keeps the transport open until the matching Release.
+func (c *Client) Hold() { c.users.Add(1) }
+
+// Release closes the transport's own connections once nobody holds it.
+func (c *Client) Release() {
+	if c.users.Add(-1) == 0 && c.http != nil {
+		_ = c.http.Cleanup() // never fails
+	}
+}
+
+// CanRace reports whether the transport can connect without sending.
+func (c *Client) CanRace() bool { return c.http != nil && !c.speaks("3") }
+
+// IsFastCGI reports whether the transport is FastCGI, which cannot take a request back.
+func (c *Client) IsFastCGI() bool {
+	_, ok := c.Transport.(*fastcgi.Transport)
+	return ok
+}
+
+// UsesProxy reports whether requests to e go through a forward proxy.
+func (c *Client) UsesProxy(e *Endpoint) bool {
+	if c.proxied || c.http == nil {
+		return c.proxied
+	}
+	if c.usesTLS(e) {
+		return e.envProxiesHTTPS
+	}
+	return e.envProxiesHTTP
+}
+
+func (c *Client) speaks(version string) bool {
+	return c.http != nil && slices.Contains(c.http.Versions, version)
+}
+
+func (c *Client) usesTLS(e *Endpoint) bool {
+	return c.http != nil && c.http.TLS != nil && !slices.Contains(c.http.TLS.ExceptPorts, e.Port)
+}

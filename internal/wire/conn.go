@@ -1,0 +1,111 @@
+package wire
+
+import (
+	"bufio"
+	"cmp"
+	"errors"
+	"io"
+	"math"
+	"net"
+	"sync/atomic"
+	"syscall"
+	"time"
+)
+
+const (
+	defaultBufferSize     = 4 << 10
+	defaultMaxHeaderBytes = 10 << 20
+	unlimited             = math.MaxInt64
+)
+
+var errHeaderTooLarge = errors.New("response header is larger than max_response_header")
+
+// conn is a plain HTTP/1.1 connection. It has one owner at a time: a trip, or
+// its endpoint's idle list. Only abort may be called by anyone else.
+type conn struct {
+	socket net.Conn
+	in     *bufio.Reader
+	out    *bufio.Writer
+
+	settings    string // of the client that dialed it
+	idleTimeout time.Duration
+	idleSince   time.Time
+	reused      bool
+
+	readLimit int64 // bytes that may still be read
+	wrote     bool  // any byte of this request has left
+	cause     atomic.Pointer[error]
+
+	// Made once, because a closure for each request would be allocated each time.
+	quiet  func() bool
+	cancel func()
+}
+
+func (c *Client) newConn(socket net.Conn) *conn {
+	cn := &conn{socket: socket, settings: c.Settings, idleTimeout: c.http.Transport.IdleConnTimeout}
+	cn.in = bufio.NewReaderSize(cn, cmp.Or(c.http.ReadBufferSize, defaultBufferSize))
+	cn.out = bufio.NewWriterSize(cn, cmp.Or(c.http.WriteBufferSize, defaultBufferSize))
+	cn.cancel = cn.close
+	cn.quiet = func() bool { return false }
+	if s, ok := socket.(syscall.Conn); ok {
+		if raw, err := s.SyscallConn(); err == nil {
+			var quiet bool
+			peek := func(fd uintptr) { quiet = socketIsQuiet(fd) }
+			cn.quiet = func() bool { return raw.Control(peek) == nil && quiet }
+		}
+	}
+	return cn
+}
+
+func (c *conn) Read(p []byte) (int, error) {
+	if c.readLimit <= 0 {
+		return 0, errHeaderTooLarge
+	}
+	n, err := c.socket.Read(p[:min(int64(len(p)), c.readLimit)])
+	c.readLimit -= int64(n)
+	if err != nil {
+		if cause := c.cause.Load(); cause != nil {
+			err = *cause
+		}
+	}
+	return n, err
+}
+
+func (c *conn) Write(p []byte) (int, error) {
+	n, err := c.socket.Write(p)
+	if n > 0 && !c.wrote {
+		c.wrote = true
+	}
+	return n, err
+}
+
+func (c *conn) close() { _ = c.socket.Close() }
+
+// abort closes the connection, and makes its reader report cause.
+func (c *conn) abort(cause error) {
+	c.cause.CompareAndSwap(nil, &cause)
+	c.close()
+}
+
+// upgraded is a connection after a 101 response.
+type upgraded struct {
+	*conn
+	stop func() bool
+}
+
+func (u upgraded) Read(p []byte) (int, error) { return u.in.Read(p) }
+
+func (u upgraded) Close() error {
+	u.stop()
+	return u.socket.Close()
+}
+
+func (u upgraded) CloseWrite() error { return CloseWrite(u.socket) }
+
+// CloseWrite ends the sending half of a connection that has halves.
+func CloseWrite(conn io.Writer) error {
+	if half, ok := conn.(interface{ CloseWrite() error }); ok {
+		return half.CloseWrite()
+	}
+	return errors.ErrUnsupported
+}

@@ -1,0 +1,53 @@
+package wire
+
+import (
+	"io"
+	"sync"
+)
+
+var (
+	bufferSizes = [...]int{4 << 10, 32 << 10, 256 << 10}
+	buffers     [len(bufferSizes)]sync.Pool
+)
+
+func takeBuffer(tier int) *[]byte {
+	if buf, ok := buffers[tier].Get().(*[]byte); ok {
+		return buf
+	}
+	return new(make([]byte, bufferSizes[tier]))
+}
+
+// Copy writes src to dst piece by piece, and says which side failed. Its pooled
+// buffer follows the flow: small for an idle stream, large for a bulk transfer.
+// size is src's length, or -1 if that is unknown.
+func Copy(dst io.Writer, src io.Reader, size int64) (readErr, writeErr error) {
+	tier := 0
+	if size > int64(bufferSizes[0]) {
+		tier = 1
+	}
+	buf := takeBuffer(tier)
+	defer func() { buffers[tier].Put(buf) }()
+	for {
+		n, err := src.Read(*buf)
+		if n > 0 {
+			if _, err := dst.Write((*buf)[:n]); err != nil {
+				return nil, err
+			}
+		}
+		if err == io.EOF {
+			return nil, nil
+		} else if err != nil {
+			return err, nil
+		}
+		next := tier
+		if n > len(*buf)/2 {
+			next = min(tier+1, len(buffers)-1)
+		} else if size < 0 && tier > 0 && n <= bufferSizes[tier-1]/2 {
+			next--
+		}
+		if next != tier {
+			buffers[tier].Put(buf)
+			tier, buf = next, takeBuffer(next)
+		}
+	}
+}

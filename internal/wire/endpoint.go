@@ -1,0 +1,235 @@
+package wire
+
+import (
+	"fmt"
+	"net"
+	"net/http"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+)
+
+const (
+	sweepInterval = 2 * time.Second
+
+	firstRaceDelay = 250 * time.Millisecond
+	minRaceDelay   = 50 * time.Millisecond
+)
+
+// Endpoint is an upstream's socket address, its idle connections, and what
+// they have taught us. It outlives the clients that use it.
+type Endpoint struct {
+	reverseproxy.DialInfo
+
+	envProxiesHTTP, envProxiesHTTPS bool
+
+	pinned      atomic.Pointer[[]string]
+	connectTime atomic.Int64 // smoothed, in nanoseconds
+	idleLimit   atomic.Int64 // from the upstream's Keep-Alive header, in nanoseconds
+	answeredAt  atomic.Int64 // through Caddy's transport, in Unix nanoseconds
+
+	mu       sync.Mutex
+	idle     []*conn // the most recently used last
+	sweeper  *time.Timer
+	unpooled bool
+}
+
+// NewEndpoint parses a Caddy network address that names one socket.
+func NewEndpoint(dial string) (*Endpoint, error) {
+	addr, err := caddy.ParseNetworkAddress(dial)
+	if err != nil {
+		return nil, fmt.Errorf("upstream %q: %w", dial, err)
+	}
+	if addr.PortRangeSize() != 1 {
+		return nil, fmt.Errorf("upstream %q: expected one socket, not a range of ports", dial)
+	}
+	e := &Endpoint{DialInfo: reverseproxy.DialInfo{
+		Upstream: &reverseproxy.Upstream{Dial: dial, Host: new(reverseproxy.Host)},
+		Network:  addr.Network,
+		Address:  addr.JoinHostPort(0),
+		Host:     addr.Host,
+		Port:     strconv.Itoa(int(addr.StartPort)),
+	}}
+	if !addr.IsUnixNetwork() {
+		e.envProxiesHTTP, e.envProxiesHTTPS = envProxies("http", e.Address), envProxies("https", e.Address)
+	}
+	return e, nil
+}
+
+// WithPort returns an unpooled endpoint for the same host: on the same socket
+// if port is 0, else on that TCP port (of this machine, for a unix socket).
+func (e *Endpoint) WithPort(port int) (*Endpoint, error) {
+	dial := e.Upstream.Dial
+	if port != 0 {
+		host, _, _ := net.SplitHostPort(e.hostPort())
+		dial = net.JoinHostPort(host, strconv.Itoa(port))
+	}
+	other, err := NewEndpoint(dial)
+	if err != nil {
+		return nil, err
+	}
+	other.pinned.Store(e.pinned.Load())
+	other.unpooled = true
+	return other, nil
+}
+
+// Placeholder returns the value of one of the {http.reverse_proxy.upstream.*}
+// placeholders that describe the address.
+func (e *Endpoint) Placeholder(key string) (string, bool) {
+	switch key {
+	case "http.reverse_proxy.upstream.address":
+		return e.String(), true
+	case "http.reverse_proxy.upstream.hostport":
+		return e.Address, true
+	case "http.reverse_proxy.upstream.host":
+		return e.Host, true
+	case "http.reverse_proxy.upstream.port":
+		return e.Port, true
+	}
+	return "", false
+}
+
+// URLHost is the host to put in a URL for this endpoint.
+func (e *Endpoint) URLHost() string {
+	if caddy.IsUnixNetwork(e.Network) {
+		return "localhost"
+	}
+	return e.Address
+}
+
+func (e *Endpoint) hostPort() string {
+	if caddy.IsUnixNetwork(e.Network) {
+		return "localhost:80"
+	}
+	return e.Address
+}
+
+// Pin makes connections go to these IP addresses, without a DNS lookup.
+func (e *Endpoint) Pin(ips []string) { e.pinned.Store(&ips) }
+
+func (e *Endpoint) dialInfos() []reverseproxy.DialInfo {
+	ips := e.pinned.Load()
+	if ips == nil || len(*ips) == 0 {
+		return []reverseproxy.DialInfo{e.DialInfo}
+	}
+	infos := make([]reverseproxy.DialInfo, len(*ips))
+	for i, ip := range *ips {
+		infos[i] = e.DialInfo
+		infos[i].Address = net.JoinHostPort(ip, e.Port)
+	}
+	return infos
+}
+
+// RaceDelay is how long a connect must take to be much slower than usual.
+func (e *Endpoint) RaceDelay() time.Duration {
+	usual := time.Duration(e.connectTime.Load())
+	if usual == 0 {
+		return firstRaceDelay
+	}
+	return max(minRaceDelay, 5*usual)
+}
+
+func (e *Endpoint) noteConnect(took time.Duration) {
+	if usual := time.Duration(e.connectTime.Load()); usual != 0 {
+		took = (3*usual + min(took, firstRaceDelay+usual)) / 4 // one lost SYN is not the new normal
+	}
+	e.connectTime.Store(int64(max(took, 1)))
+}
+
+// noteKeepAlive learns from "Keep-Alive: timeout=n" when to retire idle
+// connections: a second early, or at half time if that is later.
+func (e *Endpoint) noteKeepAlive(header http.Header) {
+	for _, value := range header["Keep-Alive"] {
+		for param := range strings.SplitSeq(value, ",") {
+			name, number, _ := strings.Cut(param, "=")
+			if !strings.EqualFold(strings.TrimSpace(name), "timeout") {
+				continue
+			}
+			if seconds, err := strconv.ParseUint(strings.Trim(number, ` "`), 10, 31); err == nil {
+				timeout := time.Duration(seconds) * time.Second
+				e.idleLimit.Store(int64(max(timeout-time.Second, timeout/2, 1)))
+			}
+		}
+	}
+}
+
+// outlived reports whether the upstream may be about to close a connection idle for so long.
+func (e *Endpoint) outlived(idle time.Duration) bool {
+	limit := time.Duration(e.idleLimit.Load())
+	return limit != 0 && idle >= limit
+}
+
+func (e *Endpoint) usable(c *conn) bool {
+	idle := time.Since(c.idleSince)
+	return idle < c.idleTimeout && !e.outlived(idle) && c.quiet()
+}
+
+// takeIdle returns a connection that is safe to send on, or nil.
+func (e *Endpoint) takeIdle(settings string) *conn {
+	for {
+		e.mu.Lock()
+		last := len(e.idle) - 1
+		if last < 0 {
+			e.mu.Unlock()
+			return nil
+		}
+		c := e.idle[last]
+		e.idle[last] = nil
+		e.idle = e.idle[:last]
+		e.mu.Unlock()
+		if c.settings == settings && e.usable(c) {
+			return c
+		}
+		c.close()
+	}
+}
+
+func (e *Endpoint) putIdle(c *conn, limit int) {
+	c.reused, c.idleSince = true, time.Now()
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.unpooled || len(e.idle) >= limit {
+		c.close()
+		return
+	}
+	e.idle = append(e.idle, c)
+	if e.sweeper == nil {
+		e.sweeper = time.AfterFunc(min(sweepInterval, c.idleTimeout), e.sweep)
+	}
+}
+
+// sweep closes expired and half-closed connections, which no goroutine is reading.
+func (e *Endpoint) sweep() {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.idle = slices.DeleteFunc(e.idle, func(c *conn) bool {
+		if e.usable(c) {
+			return false
+		}
+		c.close()
+		return true
+	})
+	e.sweeper = nil
+	if len(e.idle) > 0 {
+		e.sweeper = time.AfterFunc(sweepInterval, e.sweep)
+	}
+}
+
+// SetPooling says whether to keep idle connections. Turning it off closes them.
+func (e *Endpoint) SetPooling(on bool) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.unpooled = !on
+	if !on {
+		for _, c := range e.idle {
+			c.close()
+		}
+		e.idle = nil
+	}
+}

@@ -1,0 +1,190 @@
+package wire
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"io"
+	"net"
+	"net/http"
+	"net/http/httptrace"
+	"net/textproto"
+	"sync"
+
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
+)
+
+var (
+	errClosedOnReuse = errors.New("the upstream closed a reused connection without answering")
+	errRefusedStream = errors.New("the upstream refused the stream")
+	errRetired       = errors.New("the connection was retired before use")
+)
+
+// flight follows one RoundTrip call through httptrace. It learns whether the
+// request was sent, and stops net/http from sending it again on its own.
+type flight struct {
+	*watch
+	trip   *Trip
+	gate   func() bool
+	cancel context.CancelCauseFunc
+
+	mu          sync.Mutex
+	body        io.Closer
+	asked       bool // the transport looked for a connection, so it does trace
+	conn        net.Conn
+	reused      bool
+	multiplexed bool
+	sent        bool
+	answered    bool
+	stopped     error // why we stopped the request before it was sent
+	interim     int
+	landed      bool
+}
+
+func newFlight(ctx context.Context, t *Trip, gate func() bool) *flight {
+	f := &flight{trip: t, gate: gate}
+	ctx, f.cancel = context.WithCancelCause(ctx)
+	f.watch = newWatch(ctx, t.Endpoint)
+	f.watch.flight = f
+	f.trace.GetConn = func(string) { f.set(&f.asked) }
+	f.trace.GotConn = f.gotConn
+	f.trace.WroteHeaders = func() { f.set(&f.sent) }
+	f.trace.GotFirstResponseByte = func() { f.set(&f.answered) }
+	f.trace.Got1xxResponse = f.gotInterim
+	return f
+}
+
+func (f *flight) set(flag *bool) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	*flag = true
+}
+
+// gotConn runs between connecting and sending.
+func (f *flight) gotConn(info httptrace.GotConnInfo) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	c, previous := f.trip.Client, f.conn
+	f.conn, f.reused = info.Conn, info.Reused
+	if c.http == nil { // a plugin may make several round trips, as it sees fit
+		f.sent = true
+		return
+	}
+	secure, isTLS := info.Conn.(*tls.Conn)
+	f.multiplexed = c.speaks("3") || isTLS && secure.ConnectionState().NegotiatedProtocol == "h2" || !isTLS && c.speaks("h2c")
+	switch {
+	case f.stopped != nil:
+	case f.gate != nil && !f.gate():
+		f.stopped = outcome.ErrOvertaken
+	case f.multiplexed && previous == info.Conn:
+		f.stopped = errRefusedStream // HTTP/2 would go on trying for a minute
+	case !f.multiplexed && info.Reused && (f.trip.Fresh || f.endpoint.outlived(info.IdleTime)):
+		f.stopped = errRetired
+	default:
+		// HTTP/2 writes on another goroutine, which may report too late.
+		f.sent = f.multiplexed
+		if !f.multiplexed && f.body != nil {
+			f.endBodyWith(info.Conn)
+		}
+		return
+	}
+	// HTTP/2 checks the context before it writes. HTTP/1 does not.
+	f.cancel(f.stopped)
+	if !f.multiplexed {
+		_ = info.Conn.Close()
+	}
+}
+
+func (f *flight) endBodyWith(conn net.Conn) {
+	if secure, ok := conn.(*tls.Conn); ok {
+		conn = secure.NetConn()
+	}
+	if socket, ok := conn.(*notifyingConn); ok {
+		body := new(f.body)
+		socket.body.Store(body)
+		context.AfterFunc(f.Context, func() { socket.body.CompareAndSwap(body, nil) })
+	}
+}
+
+// beforeResend decides whether net/http may try again. HTTP/2 and HTTP/3 ask
+// only when the upstream has said that it did not act. HTTP/1 asks when it wrote
+// nothing, but also, for requests that it deems idempotent, when it wrote it all.
+func (f *flight) beforeResend() error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.sent && !f.multiplexed && netHTTPReplays(f.trip.Request) {
+		return errClosedOnReuse
+	}
+	f.sent = false
+	return nil
+}
+
+func netHTTPReplays(req *http.Request) bool {
+	switch req.Method {
+	case http.MethodGet, http.MethodHead, http.MethodOptions, http.MethodTrace:
+		return true
+	}
+	_, hasKey := req.Header["Idempotency-Key"]
+	_, hasOldKey := req.Header["X-Idempotency-Key"]
+	return hasKey || hasOldKey
+}
+
+func (f *flight) gotInterim(status int, header textproto.MIMEHeader) error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.interim++; f.interim > maxInterimResponses {
+		return errEndlessInterim
+	}
+	if !f.landed && f.trip.Interim != nil {
+		f.trip.Interim.WriteInterim(status, http.Header(header))
+	}
+	return nil
+}
+
+// openBody gives the transport a reader that ends when the flight does.
+func (f *flight) openBody(trailer http.Header) (io.ReadCloser, error) {
+	body, err := f.trip.Body.Open(trailer)
+	if err != nil {
+		return nil, err
+	}
+	context.AfterFunc(f.Context, func() { _ = body.Close() })
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.body = body
+	return body, nil
+}
+
+func (f *flight) finish() { f.cancel(nil) }
+
+// land classifies RoundTrip's error. again means that only an idle connection
+// was at fault and nothing was sent, so another can be tried at no risk.
+func (f *flight) land(err error) (failure *outcome.Error, again bool) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.landed = true
+	if err == nil {
+		return nil, false
+	}
+	_, isRefusal := errors.AsType[caddyhttp.HandlerError](err)
+	unsent := &outcome.Error{Class: outcome.Connect, Type: outcome.ConnectionTerminated, Err: err}
+	switch {
+	case errors.Is(f.stopped, outcome.ErrOvertaken):
+		return overtaken(), false
+	case f.stopped != nil:
+		unsent.Type, unsent.Err = outcome.ConnectionRefused, f.stopped
+		return unsent, errors.Is(f.stopped, errRetired)
+	case isRefusal: // FastCGI's 400 and 411
+		return outcome.Invalid(err), false
+	case f.sent || f.answered:
+		return outcome.Response(err, f.answered, f.reused && !f.multiplexed), false
+	case isDialError(err) || f.conn == nil && (f.asked || f.trip.Client.http != nil):
+		return f.connectError(err, f.trip.Client.usesTLS(f.endpoint)), false
+	case f.conn != nil:
+		return unsent, f.reused && !f.multiplexed
+	default: // the transport says nothing of its progress, so assume the worst
+		_, malformed := errors.AsType[textproto.ProtocolError](err)
+		return outcome.Response(err, malformed, false), false
+	}
+}

@@ -1,0 +1,249 @@
+package wire
+
+import (
+	"cmp"
+	"compress/gzip"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
+)
+
+// An upload that has just written its last byte needs a moment to say so.
+const uploadGrace = 2 * time.Millisecond
+
+var errHeaderTimeout = fmt.Errorf("awaiting the response header: %w", os.ErrDeadlineExceeded)
+
+func (t *Trip) doInline(ctx context.Context, gate func() bool) (*http.Response, *outcome.Error) {
+	for {
+		c := t.conn
+		t.conn = nil
+		if c == nil && !t.Fresh {
+			c = t.Endpoint.takeIdle(t.Client.Settings)
+		}
+		if c == nil {
+			socket, err := t.Client.connect(ctx, t.Endpoint)
+			if err != nil {
+				return nil, err
+			}
+			c = t.Client.newConn(socket)
+		}
+		if ctx.Err() != nil || gate != nil && !gate() {
+			t.Endpoint.putIdle(c, t.maxIdle())
+			return nil, overtaken()
+		}
+		gate = nil
+		res, err := t.exchange(ctx, c)
+		if err == nil || err.Class != outcome.Connect || !c.reused {
+			return res, err
+		}
+		t.Fresh = true // the idle connection took no byte
+	}
+}
+
+func (t *Trip) maxIdle() int {
+	if t.Client.http.Transport.DisableKeepAlives {
+		return 0
+	}
+	return t.Client.http.Transport.MaxIdleConnsPerHost
+}
+
+// exchange sends the request on c and reads the response header.
+func (t *Trip) exchange(ctx context.Context, c *conn) (*http.Response, *outcome.Error) {
+	b := &t.body
+	*b = inlineBody{trip: t, conn: c, stop: context.AfterFunc(ctx, c.cancel)}
+	if timeout := t.Client.http.Transport.ResponseHeaderTimeout; timeout > 0 {
+		b.headerTimer = &headerTimer{conn: c, timeout: timeout}
+	}
+	askGzip := t.asksGzip()
+	if err := b.send(askGzip); err != nil {
+		_ = b.Close()
+		return nil, err
+	}
+	res, answered, err := t.readHeader(c)
+	if !b.headerTimer.stop() && err == nil {
+		err = errHeaderTimeout
+	}
+	if err != nil {
+		_ = b.Close()
+		return nil, outcome.Response(err, answered, c.reused)
+	}
+	if res.StatusCode == http.StatusSwitchingProtocols {
+		if !b.uploaded() {
+			_ = b.Close()
+			return nil, outcome.Response(errors.New("switched protocols during the request"), true, false)
+		}
+		res.Body = upgraded{c, b.stop}
+		return res, nil
+	}
+	t.Endpoint.noteKeepAlive(res.Header)
+	// An upstream that refuses a body may never read what the socket has already taken.
+	b.keepAlive = !res.Close && res.StatusCode != http.StatusRequestEntityTooLarge
+	if res.Body == http.NoBody {
+		b.finish(true)
+		return res, nil
+	}
+	b.source, res.Body = res.Body, b
+	if encoding := res.Header["Content-Encoding"]; askGzip && len(encoding) > 0 && strings.EqualFold(encoding[0], "gzip") {
+		delete(res.Header, "Content-Encoding")
+		delete(res.Header, "Content-Length")
+		res.Body, res.ContentLength, res.Uncompressed = &gunzipBody{inlineBody: b}, -1, true
+	}
+	return res, nil
+}
+
+// asksGzip reports whether to ask for gzip and undo it here, as net/http does.
+func (t *Trip) asksGzip() bool {
+	header := t.Request.Header
+	return !t.Client.http.Transport.DisableCompression && t.Request.Method != http.MethodHead &&
+		first(header["Accept-Encoding"]) == "" && first(header["Range"]) == ""
+}
+
+func first(values []string) string {
+	if len(values) == 0 {
+		return ""
+	}
+	return values[0]
+}
+
+// readHeader reads up to the final response header, passing on the interim ones.
+func (t *Trip) readHeader(c *conn) (res *http.Response, answered bool, err error) {
+	limit := cmp.Or(max(t.Client.http.MaxResponseHeaderSize, 0), defaultMaxHeaderBytes)
+	for range maxInterimResponses + 1 {
+		c.readLimit = limit - int64(c.in.Buffered())
+		if _, err := c.in.Peek(1); err != nil {
+			return nil, answered, err
+		}
+		answered = true
+		if res, err = http.ReadResponse(c.in, t.Request); err != nil {
+			if c.readLimit <= 0 {
+				err = errHeaderTooLarge
+			}
+			return nil, true, err
+		}
+		if res.StatusCode/100 != 1 || res.StatusCode == http.StatusSwitchingProtocols {
+			c.readLimit = unlimited
+			res.Close = res.Close || res.StatusCode < 100 || res.ProtoMajor != 1
+			return res, true, nil
+		}
+		if t.Interim != nil {
+			t.Interim.WriteInterim(res.StatusCode, res.Header)
+		}
+	}
+	return nil, true, errEndlessInterim
+}
+
+// inlineBody owns a connection from the request's first byte to the response's last.
+type inlineBody struct {
+	trip        *Trip
+	conn        *conn
+	stop        func() bool // unhooks the connection from the context
+	headerTimer *headerTimer
+	upload      *upload // nil unless the request body is streamed
+	writeFailed bool
+
+	source    io.Reader
+	keepAlive bool
+	finished  atomic.Bool
+	end       error
+}
+
+func (b *inlineBody) Read(p []byte) (int, error) {
+	if b.end != nil { // the connection may be someone else's by now
+		return 0, b.end
+	}
+	n, err := b.source.Read(p)
+	if err != nil {
+		b.end = err
+		b.finish(err == io.EOF)
+	}
+	return n, err
+}
+
+// Close never drains: a body that was not read to its end costs the connection.
+func (b *inlineBody) Close() error {
+	b.finish(false)
+	return nil
+}
+
+func (b *inlineBody) finish(complete bool) {
+	if b.finished.Swap(true) {
+		return
+	}
+	if b.stop() && complete && b.keepAlive && b.conn.in.Buffered() == 0 && b.uploaded() {
+		b.trip.Endpoint.putIdle(b.conn, b.trip.maxIdle())
+		return
+	}
+	b.conn.close()
+	if b.upload != nil {
+		_ = b.upload.source.Close()
+	}
+}
+
+// uploaded reports whether the whole request has been written.
+func (b *inlineBody) uploaded() bool {
+	if b.upload == nil {
+		return !b.writeFailed
+	}
+	select {
+	case <-b.upload.done:
+		return b.upload.err == nil
+	case <-time.After(uploadGrace):
+		return false
+	}
+}
+
+type gunzipBody struct {
+	*inlineBody
+	plain *gzip.Reader
+}
+
+func (g *gunzipBody) Read(p []byte) (n int, err error) {
+	if g.plain == nil {
+		if g.plain, err = gzip.NewReader(g.inlineBody); err != nil {
+			return 0, err
+		}
+	}
+	return g.plain.Read(p)
+}
+
+// headerTimer enforces response_header_timeout, which runs from the end of the
+// request. The response may come before that. A nil *headerTimer does nothing.
+type headerTimer struct {
+	conn    *conn
+	timeout time.Duration
+
+	mu      sync.Mutex
+	timer   *time.Timer
+	stopped bool
+}
+
+func (h *headerTimer) start() {
+	if h == nil {
+		return
+	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if !h.stopped {
+		h.timer = time.AfterFunc(h.timeout, func() { h.conn.abort(errHeaderTimeout) })
+	}
+}
+
+// stop reports whether it was in time.
+func (h *headerTimer) stop() bool {
+	if h == nil {
+		return true
+	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.stopped = true
+	return h.timer == nil || h.timer.Stop()
+}

@@ -1,0 +1,18 @@
+//go:build unix
+
+package wire
+
+import (
+	"errors"
+	"syscall"
+)
+
+const canPeek = true
+
+// socketIsQuiet reports whether the peer has neither written nor closed.
+// Go's sockets are non-blocking, so this returns at once.
+func socketIsQuiet(fd uintptr) bool {
+	var one [1]byte
+	_, err := syscall.Read(int(fd), one[:]) // a byte that it takes condemns the connection anyway
+	return errors.Is(err, syscall.EAGAIN)
+}

@@ -1,0 +1,168 @@
+package wire
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"sync"
+	"time"
+
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
+)
+
+// doTransport makes the trip through Caddy's transport, or a plugin's.
+func (t *Trip) doTransport(ctx context.Context, gate func() bool) (*http.Response, *outcome.Error) {
+	if gate != nil {
+		gate = sync.OnceValue(gate)
+	}
+	for {
+		f := newFlight(ctx, t, gate)
+		req, err := t.transportRequest(f)
+		if err != nil {
+			f.cancel(nil)
+			return nil, outcome.Invalid(err)
+		}
+		res, err := f.roundTrip(req)
+		failure, again := f.land(err)
+		if failure == nil {
+			t.Endpoint.noteKeepAlive(res.Header)
+			t.Endpoint.answeredAt.Store(time.Now().UnixNano())
+			res.Body = f.own(res)
+			return res, nil
+		}
+		f.finish()
+		// Each turn has used up an idle connection, so this ends.
+		if !again || ctx.Err() != nil || t.Body != nil && !t.Body.Intact() {
+			return nil, failure
+		}
+	}
+}
+
+func (t *Trip) transportRequest(f *flight) (*http.Request, error) {
+	req := t.Request.WithContext(f.traced())
+	target := *req.URL
+	target.Host = t.Endpoint.Address
+	if p, ok := t.Client.Transport.(reverseproxy.ProxyProtocolTransport); ok && p.ProxyProtocolEnabled() {
+		// Connections are pooled by this host, and each belongs to one client.
+		target.Host = url.QueryEscape(clientAddress(f).String() + "->" + target.Host)
+		if t.Client.http != nil && !t.Client.usesTLS(t.Endpoint) {
+			target.Scheme = "http"
+		}
+	}
+	req.URL, req.Body, req.GetBody = &target, nil, nil
+	if t.Client.http == nil {
+		req.Header = req.Header.Clone() // other attempts share it, and a plugin may write to it
+	}
+	if UpgradeType(req.Header) == "websocket" {
+		f.vars[http1OnlyVar] = true
+	}
+	if t.Body == nil {
+		return req, nil
+	}
+	trailer := make(http.Header, len(req.Trailer))
+	for name := range req.Trailer {
+		trailer[name] = nil
+	}
+	req.Trailer = trailer
+	if t.Client.http != nil {
+		req.GetBody = func() (io.ReadCloser, error) {
+			if err := f.beforeResend(); err != nil {
+				return nil, err
+			}
+			return f.openBody(trailer)
+		}
+	}
+	var err error
+	req.Body, err = f.openBody(trailer)
+	return req, err
+}
+
+// vetoResend is the transport's Proxy function, which net/http calls before each try.
+func (c *Client) vetoResend(req *http.Request) (*url.URL, error) {
+	if w, ok := req.Context().Value(watchKey{}).(*watch); ok && w.flight != nil {
+		if err := w.flight.beforeResend(); err != nil {
+			return nil, err
+		}
+	}
+	return c.proxyFor(req)
+}
+
+func (f *flight) roundTrip(req *http.Request) (*http.Response, error) {
+	if !f.trip.Client.IsFastCGI() {
+		return f.trip.Client.Transport.RoundTrip(req)
+	}
+	// FastCGI ignores its context once connected, so it has to be left behind.
+	// By then it is done with everything that it shares with the request.
+	var res *http.Response
+	var err error
+	done, connected := make(chan struct{}), make(chan struct{})
+	noteConnected, noteDial := sync.OnceFunc(func() { close(connected) }), f.trace.ConnectDone
+	f.trace.ConnectDone = func(network, address string, err error) {
+		noteDial(network, address, err)
+		noteConnected()
+	}
+	req = req.WithContext(f.traced())
+	go func() {
+		defer close(done)
+		defer noteConnected()
+		defer func() {
+			if p := recover(); p != nil {
+				err = fmt.Errorf("FastCGI transport panicked: %v", p)
+			}
+		}()
+		res, err = f.trip.Client.Transport.RoundTrip(req)
+	}()
+	<-connected
+	select {
+	case <-done:
+		return res, err
+	case <-f.Done():
+		go func() {
+			if <-done; err == nil {
+				_ = res.Body.Close()
+			}
+		}()
+		return nil, context.Cause(f)
+	}
+}
+
+// own ties the response's body to the flight: when either ends, so does the other.
+func (f *flight) own(res *http.Response) io.ReadCloser {
+	if res.Body == nil {
+		res.Body = http.NoBody
+	}
+	body := &transportBody{ReadCloser: res.Body, flight: f}
+	stream, isUpgrade := res.Body.(io.Writer)
+	if isUpgrade || f.trip.Client.IsFastCGI() {
+		context.AfterFunc(f.Context, body.closeSource)
+	}
+	if isUpgrade {
+		return transportStream{body, stream}
+	}
+	return body
+}
+
+type transportBody struct {
+	io.ReadCloser
+	flight *flight
+	once   sync.Once
+}
+
+func (b *transportBody) closeSource() { b.once.Do(func() { _ = b.ReadCloser.Close() }) }
+
+func (b *transportBody) Close() error {
+	b.closeSource()
+	b.flight.finish()
+	return nil
+}
+
+type transportStream struct {
+	*transportBody
+	io.Writer
+}
+
+func (s transportStream) CloseWrite() error { return CloseWrite(s.Writer) }

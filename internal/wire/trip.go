@@ -1,0 +1,152 @@
+package wire
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"strings"
+	"time"
+
+	"golang.org/x/net/http/httpguts"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
+)
+
+const (
+	maxInterimResponses = 100
+
+	// Caddy's transport probably still has a connection this soon after a response.
+	warmFor = 20 * time.Millisecond
+)
+
+// Body is a request body that an attempt can read from its start.
+type Body interface {
+	// Small returns the whole body, if it is short and in memory.
+	Small() ([]byte, bool)
+	// Intact reports whether the start is still there.
+	Intact() bool
+	// Open returns a reader whose Close ends a pending Read, and which fills
+	// in trailer at its end. It fails unless the body is intact.
+	Open(trailer http.Header) (io.ReadCloser, error)
+}
+
+// InterimWriter takes 1xx responses. It is not called after Do has returned.
+type InterimWriter interface {
+	WriteInterim(status int, header http.Header)
+}
+
+// Trip is one request on its way to one upstream.
+type Trip struct {
+	Client   *Client
+	Endpoint *Endpoint
+	// Request is only read, and its Body is ignored. Its Trailer has the declared names.
+	Request *http.Request
+	Body    Body // nil if there is none
+	Interim InterimWriter
+	// Fresh forbids a connection that has been used before.
+	Fresh bool
+
+	conn *conn // taken by Warm
+	body inlineBody
+}
+
+// Warm reports whether the trip can expect to start without connecting.
+// Do must follow, since Warm may have taken a connection.
+func (t *Trip) Warm() bool {
+	switch {
+	case t.Fresh:
+		return false
+	case t.isInline():
+		t.conn = t.Endpoint.takeIdle(t.Client.Settings)
+		return t.conn != nil
+	default:
+		return time.Since(time.Unix(0, t.Endpoint.answeredAt.Load())) < warmFor
+	}
+}
+
+// Do sends the request, at most once, and returns at the response header.
+// Ending ctx ends the trip, the response's body included. So does closing
+// that body, which is safe during a Read.
+//
+// If the client CanRace, a non-nil gate is asked once between connecting and
+// sending, and nothing is sent if it says no.
+func (t *Trip) Do(ctx context.Context, gate func() bool) (res *http.Response, err *outcome.Error) {
+	if t.isInline() {
+		res, err = t.doInline(ctx, gate)
+	} else {
+		res, err = t.doTransport(ctx, gate)
+	}
+	if err != nil {
+		if ctx.Err() != nil {
+			sent := err.Sent
+			err = outcome.Interrupted(ctx)
+			err.Sent = sent
+		}
+		return nil, err
+	}
+	if problem := checkStatus(t.Request, res); problem != nil {
+		_ = res.Body.Close()
+		return nil, outcome.Response(problem, true, false)
+	}
+	return res, nil
+}
+
+func (t *Trip) isInline() bool {
+	return t.Client.inline && !t.Endpoint.envProxiesHTTP && t.Request.Method != http.MethodConnect
+}
+
+func overtaken() *outcome.Error {
+	return &outcome.Error{Class: outcome.Overtaken, Type: outcome.ConnectionTimeout, Err: outcome.ErrOvertaken}
+}
+
+var errEndlessInterim = fmt.Errorf("more than %d interim responses", maxInterimResponses)
+
+func checkStatus(req *http.Request, res *http.Response) error {
+	if res.StatusCode == http.StatusSwitchingProtocols {
+		asked, got := UpgradeType(req.Header), UpgradeType(res.Header)
+		if _, writable := res.Body.(io.Writer); asked == "" || asked != got || !writable {
+			return fmt.Errorf("switched to protocol %q when asked for %q", got, asked)
+		}
+	} else if res.StatusCode < 200 || res.StatusCode > 999 {
+		return fmt.Errorf("invalid final status %d", res.StatusCode)
+	}
+	return nil
+}
+
+// UpgradeType returns the protocol that a message upgrades to, in lower case, or "".
+func UpgradeType(header http.Header) string {
+	if upgrade := header["Upgrade"]; len(upgrade) > 0 && httpguts.HeaderValuesContainsToken(header["Connection"], "upgrade") {
+		return strings.ToLower(upgrade[0])
+	}
+	return ""
+}
+
+// Validate refuses a request that would put a line break or a stray field on the wire.
+func Validate(req *http.Request) error {
+	if !httpguts.ValidHeaderFieldName(req.Method) {
+		return fmt.Errorf("invalid method %q", req.Method)
+	}
+	if hasControl(req.URL.RawQuery) || hasControl(req.URL.Opaque) { // the path gets escaped
+		return errors.New("control character in the URI")
+	}
+	if hasControl(req.Host) {
+		return errors.New("control character in the host")
+	}
+	for name, values := range req.Header {
+		if !httpguts.ValidHeaderFieldName(name) {
+			return fmt.Errorf("invalid header name %q", name)
+		}
+		for _, value := range values {
+			if !httpguts.ValidHeaderFieldValue(value) {
+				return fmt.Errorf("invalid value in header %q", name)
+			}
+		}
+	}
+	return nil
+}
+
+func hasControl(s string) bool {
+	return strings.ContainsFunc(s, func(r rune) bool { return r < ' ' || r == 0x7f })
+}
