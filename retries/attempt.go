@@ -1,0 +1,149 @@
+package retries
+
+import (
+	"bytes"
+	"context"
+	"io"
+	"net/http"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
+)
+
+const (
+	// A response that is being retried is kept in case nothing better
+	// comes, if its body is no larger and no slower than this.
+	maxKeptBody = 1 << 20
+	keepTimeout = 250 * time.Millisecond
+
+	upstreamStateHeader = "Upstream-State"
+)
+
+// Trip is one attempt's round trip.
+type Trip interface {
+	// Warm reports whether it can expect to start without connecting. Do must follow.
+	Warm() bool
+	// Do sends the request at most once, and returns at the response header, or soon
+	// after ctx ends. If gate is not nil, it sends only once that has said yes.
+	// Closing the response's body must end a pending Read.
+	Do(ctx context.Context, gate func() bool) (*http.Response, *outcome.Error)
+}
+
+// Attempt is one try of one request on one upstream.
+type Attempt struct {
+	Lease *upstreams.Lease
+	// Fresh asks for a connection that has not been used.
+	Fresh bool
+	// Request is the request as this attempt sends it.
+	Request *http.Request
+
+	// One of these is set when it ends.
+	Response *http.Response
+	Err      *outcome.Error
+	Took     time.Duration
+
+	trip     Trip
+	endedAt  time.Time
+	cancel   context.CancelCauseFunc // nil unless it ran in a contest
+	reported bool                    // and so no other goroutine is still writing to it
+	isHedge  bool
+	refused  bool  // the upstream said that it did not act on the request
+	reserved int64 // for the kept body
+}
+
+func (a *Attempt) run(ctx context.Context, gate func() bool) {
+	a.Response, a.Err = a.trip.Do(ctx, gate)
+	a.end()
+}
+
+func (a *Attempt) end() {
+	a.endedAt = time.Now()
+	a.Took = a.endedAt.Sub(a.Lease.Start)
+}
+
+// actedOn reports whether the upstream may have done what the request asks.
+func (a *Attempt) actedOn() bool {
+	return a.Response != nil && !a.refused || a.Err != nil && a.Err.Sent
+}
+
+// outcome is the attempt's status, or its class of error.
+func (a *Attempt) outcome() string {
+	switch {
+	case a.Err != nil:
+		return string(a.Err.Class)
+	case a.refused:
+		return "refused"
+	case grpcUnavailable(a.Response):
+		return "grpc_unavailable"
+	}
+	return strconv.Itoa(a.Response.StatusCode)
+}
+
+// obeyUpstreamState acts on the header with which an upstream asks for no more requests.
+func (a *Attempt) obeyUpstreamState() (asked bool) {
+	header := a.Response.Header
+	state := strings.ToLower(strings.TrimSpace(header.Get(upstreamStateHeader)))
+	delete(header, upstreamStateHeader)
+	a.refused = state == "refused" && a.Response.StatusCode == http.StatusServiceUnavailable
+	if asked = a.refused || state == "draining"; asked {
+		a.Lease.BackOff(upstreamStateHeader+": "+state, retryAfter(header))
+	}
+	return asked
+}
+
+// retryAfter reads a Retry-After header. It is negative if there is no valid one.
+func retryAfter(header http.Header) time.Duration {
+	value := header.Get("Retry-After")
+	if seconds, err := strconv.ParseUint(value, 10, 64); err == nil {
+		return time.Duration(min(seconds, 1<<31)) * time.Second
+	}
+	if date, err := http.ParseTime(value); err == nil {
+		return max(time.Until(date), 0)
+	}
+	return -1
+}
+
+// keep moves the response's body into memory, or drops it, and frees the upstream.
+func (a *Attempt) keep() {
+	res, source := a.Response, a.Response.Body
+	var content []byte
+	whole := source == http.NoBody
+	if !whole && res.ContentLength <= maxKeptBody && res.StatusCode != http.StatusSwitchingProtocols {
+		timer := time.AfterFunc(keepTimeout, func() { _ = source.Close() })
+		var err error
+		content, err = io.ReadAll(io.LimitReader(source, maxKeptBody+1))
+		whole = timer.Stop() && err == nil && len(content) <= maxKeptBody
+	}
+	a.release()
+	if large := int64(len(content)); whole && large > smallBody {
+		if whole = reserve(large); whole {
+			a.reserved = large
+		}
+	}
+	if !whole {
+		for _, name := range []string{"Content-Type", "Content-Encoding", "Content-Range", "Etag"} {
+			delete(res.Header, name)
+		}
+		res.Header.Set("Content-Length", "0")
+		content, res.ContentLength, res.Trailer = nil, 0, nil
+	}
+	res.Body = io.NopCloser(bytes.NewReader(content))
+}
+
+// release frees everything that the attempt holds. It can be called again.
+func (a *Attempt) release() {
+	if a.Response != nil {
+		_ = a.Response.Body.Close()
+	}
+	if a.cancel != nil {
+		a.cancel(nil)
+	}
+	a.Lease.Release()
+	if a.reserved > 0 {
+		recorded.Add(-a.reserved)
+		a.reserved = 0
+	}
+}

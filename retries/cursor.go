@@ -1,0 +1,73 @@
+package retries
+
+import (
+	"io"
+	"maps"
+	"net/http"
+)
+
+// Small returns the whole body, if it is short and has all arrived.
+func (b *Body) Small() ([]byte, bool) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.window, b.end == io.EOF && b.start == 0 && len(b.window) <= smallBody
+}
+
+// Intact reports whether the body can still be read from its start.
+func (b *Body) Intact() bool { return b.State().intact }
+
+// Open returns a reader from the body's start. Closing it ends a pending Read.
+// When it reaches the end, it copies the client's trailer into trailer, unless that is nil.
+func (b *Body) Open(trailer http.Header) (io.ReadCloser, error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.start > 0 {
+		return nil, errBodyGone
+	}
+	b.ahead = false
+	return &cursor{body: b, generation: b.generation, trailer: trailer}, nil
+}
+
+type cursor struct {
+	body       *Body
+	generation int
+	offset     int64
+	closed     bool
+	trailer    http.Header
+}
+
+func (c *cursor) Read(p []byte) (int, error) {
+	b := c.body
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for {
+		switch {
+		case c.closed || c.generation != b.generation:
+			return 0, errAbandoned
+		case c.offset < b.start:
+			return 0, errBodyGone
+		case c.offset < b.total():
+			n := copy(p, b.window[c.offset-b.start:])
+			c.offset += int64(n)
+			return n, nil
+		case b.end != nil:
+			if c.trailer != nil {
+				maps.Copy(c.trailer, b.trailer)
+				c.trailer = nil
+			}
+			return 0, b.end
+		case !b.reading:
+			b.makeRoom(true)
+			b.readInBackground()
+		}
+		b.changed.Wait()
+	}
+}
+
+func (c *cursor) Close() error {
+	c.body.mu.Lock()
+	defer c.body.mu.Unlock()
+	c.closed = true
+	c.body.changed.Broadcast()
+	return nil
+}

@@ -1,0 +1,127 @@
+package retries
+
+import (
+	"maps"
+	"slices"
+	"sync"
+	"time"
+)
+
+const (
+	budgetWindow = 10 // seconds
+
+	latencySamples  = 256
+	samplesPerDelay = 16 // the hedge delay is worked out again after this many
+	firstHedgeDelay = 100 * time.Millisecond
+	minHedgeDelay   = 5 * time.Millisecond
+)
+
+// History is what a pool's requests have done lately. It outlives reloads.
+type History struct {
+	mu      sync.Mutex
+	seconds [budgetWindow]second
+	counts  Counts
+
+	latencies []time.Duration
+	sampled   int
+	learned   time.Duration
+}
+
+type second struct {
+	unix              int64
+	requests, repeats int
+}
+
+// Counts are a pool's totals.
+type Counts struct {
+	Requests  uint64            `json:"requests"`
+	Retries   map[string]uint64 `json:"retries"`        // by cause
+	Denied    map[string]uint64 `json:"retries_denied"` // by reason
+	Hedges    uint64            `json:"hedges"`
+	HedgesWon uint64            `json:"hedges_won"`
+}
+
+// NewHistory returns an empty history.
+func NewHistory() *History {
+	return &History{counts: Counts{Retries: map[string]uint64{}, Denied: map[string]uint64{}}}
+}
+
+// Counts returns the totals so far.
+func (h *History) Counts() Counts {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	c := h.counts
+	c.Retries, c.Denied = maps.Clone(c.Retries), maps.Clone(c.Denied)
+	return c
+}
+
+func (h *History) count(change func(*Counts)) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	change(&h.counts)
+}
+
+func (h *History) at(now time.Time) *second {
+	unix := now.Unix()
+	s := &h.seconds[unix%budgetWindow]
+	if s.unix != unix {
+		*s = second{unix: unix}
+	}
+	return s
+}
+
+func (h *History) noteRequest(now time.Time) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.at(now).requests++
+	h.counts.Requests++
+}
+
+// spend takes one repeat from the budget. It returns the way to give that back, or nil if there is none left.
+func (h *History) spend(p *Policy) (refund func()) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	now := time.Now()
+	current := h.at(now)
+	var requests, repeats int
+	for _, s := range h.seconds {
+		if current.unix-s.unix < budgetWindow {
+			requests, repeats = requests+s.requests, repeats+s.repeats
+		}
+	}
+	if float64(repeats+1) > float64(requests)*p.percent/100+p.perSecond*budgetWindow {
+		return nil
+	}
+	current.repeats++
+	return func() {
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		if current.unix == now.Unix() {
+			current.repeats--
+		}
+	}
+}
+
+func (h *History) noteLatency(sample time.Duration) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if len(h.latencies) < latencySamples {
+		h.latencies = append(h.latencies, sample)
+	}
+	h.latencies[h.sampled%latencySamples] = sample
+	if h.sampled++; h.sampled%samplesPerDelay == 0 {
+		sorted := slices.Sorted(slices.Values(h.latencies))
+		h.learned = max(2*sorted[len(sorted)*85/100], minHedgeDelay)
+	}
+}
+
+// hedgeDelay is twice the 85th percentile of recent latency:
+// past the ordinary spread, and unmoved by the stalls that it is there to cut.
+func (h *History) hedgeDelay() time.Duration {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.learned == 0 {
+		return firstHedgeDelay
+	}
+	return h.learned
+}

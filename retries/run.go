@@ -1,0 +1,231 @@
+package retries
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net/http"
+	"strings"
+	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
+)
+
+// maxTrail bounds what a request that is retried for minutes remembers.
+const maxTrail = 32
+
+// Sender turns attempts into round trips. It is only called on the request's goroutine.
+type Sender interface {
+	// Prepare sets the attempt's Request, and returns its trip.
+	Prepare(*Attempt) (Trip, *outcome.Error)
+	// Focus makes the request's placeholders describe an attempt that has ended.
+	Focus(*Attempt)
+}
+
+// Run is one request's attempts. Set its exported fields, call Do once, then Close.
+type Run struct {
+	Policy  *Policy
+	History *History
+	Pool    *upstreams.Pool
+	Sender  Sender
+	// Request is as it goes upstream, before each attempt's own changes.
+	Request *http.Request
+	Body    *Body // nil if there is none
+	Upgrade bool
+
+	selection upstreams.Selection
+	start     time.Time
+	cancel    context.CancelCauseFunc
+
+	first Attempt
+	trail []*Attempt // the latest of the others
+	live  *Attempt   // the one whose result is being judged or delivered
+	kept  *Attempt   // the last one with a response, once it has been set aside
+
+	retries     int  // of every kind
+	repeats     int  // of the request once sent, and hedges
+	returns     int  // to upstreams already tried
+	resent      bool // for a connection that had just closed
+	untriedOnly bool
+	actedOn     bool      // by any upstream, for all we know
+	notBefore   time.Time // from Retry-After
+	stopped     string    // why no more attempts were made, if more were wanted
+}
+
+// Do returns the attempt whose response the client should get, or else why there is none.
+func (r *Run) Do(ctx context.Context, now time.Time) (*Attempt, *outcome.Error) {
+	r.start = now
+	r.History.noteRequest(now)
+	repeatable := r.Policy.mayConsent(r.Request)
+	r.selection = r.Pool.Select(r.Request, repeatable)
+	if r.Body != nil && (repeatable || r.Policy.ReadyHeader) {
+		r.Body.record()
+	}
+	if r.Policy.Timeout == 0 {
+		return r.loop(ctx)
+	}
+	ctx, r.cancel = context.WithCancelCause(ctx)
+	timer := time.AfterFunc(time.Duration(r.Policy.Timeout), func() { r.cancel(outcome.ErrDeadline) })
+	a, err := r.loop(ctx)
+	if !timer.Stop() {
+		<-ctx.Done()
+		r.stopped = "retry_timeout"
+		return nil, outcome.Interrupted(ctx)
+	}
+	return a, err
+}
+
+func (r *Run) loop(ctx context.Context) (*Attempt, *outcome.Error) {
+	lease, err := r.acquire(ctx, r.holdUntil())
+	if err != nil {
+		r.stopped = string(err.Type)
+		return nil, err
+	}
+	for a := r.newAttempt(lease); ; {
+		a = r.attempt(ctx, a)
+		next := r.next(ctx, a)
+		if next != nil {
+			a = next
+			continue
+		}
+		switch {
+		case ctx.Err() != nil && (a.Err == nil || a.Err.Class != outcome.BadRequest):
+			return nil, outcome.Interrupted(ctx)
+		case a.Err == nil:
+			return a, nil
+		case r.kept != nil && a.Err.UpstreamFault() && !(r.kept.refused && a.Err.Sent):
+			// After a refusal, though, a 503 would hide that the request may now have run.
+			a.release()
+			return r.kept, nil
+		}
+		return nil, a.Err
+	}
+}
+
+func (r *Run) holdUntil() time.Time { return r.start.Add(r.Policy.holdTime()) }
+
+func (r *Run) acquire(ctx context.Context, until time.Time) (*upstreams.Lease, *outcome.Error) {
+	if r.Body == nil {
+		return r.selection.Acquire(ctx, until, nil)
+	}
+	return r.selection.Acquire(ctx, until, r.Body.readAhead)
+}
+
+func (r *Run) newAttempt(lease *upstreams.Lease) *Attempt {
+	a := &r.first
+	if a.Lease != nil {
+		a = new(Attempt)
+		r.trail = append(r.trail[max(0, len(r.trail)+2-maxTrail):], a)
+	}
+	a.Lease = lease
+	return a
+}
+
+// attempt runs a, and returns it or the rival that took its place.
+func (r *Run) attempt(ctx context.Context, a *Attempt) *Attempt {
+	r.live = a
+	if r.prepare(a) {
+		races, hedges := r.mayRace(a), r.mayHedge(a)
+		if races || hedges {
+			r.live = r.contest(ctx, a, races, hedges)
+			return r.live
+		}
+		a.run(ctx, nil)
+	}
+	r.report(a)
+	return a
+}
+
+func (r *Run) prepare(a *Attempt) bool {
+	if a.trip, a.Err = r.Sender.Prepare(a); a.Err != nil {
+		a.end()
+	}
+	return a.Err == nil
+}
+
+// report tells the pool how an attempt went.
+func (r *Run) report(a *Attempt) {
+	a.reported = true
+	body := r.Body.State()
+	if a.Err != nil && body.Err != nil {
+		sent := a.Err.Sent
+		a.Err = outcome.Invalid(fmt.Errorf("reading the request body: %w", body.Err))
+		a.Err.Sent = sent
+	}
+	report := upstreams.Report{Err: a.Err, Waited: a.Took}
+	// The time that the client took to upload is not the upstream's.
+	if r.Body != nil && body.EndedAt.IsZero() && a.actedOn() {
+		report.Waited = -1
+	} else if body.EndedAt.After(a.Lease.Start) {
+		report.Waited = max(a.endedAt.Sub(body.EndedAt), 0)
+	}
+	if res := a.Response; res != nil {
+		report.Status, report.Unavailable = res.StatusCode, grpcUnavailable(res)
+		report.Excused = r.Policy.ReadyHeader && a.obeyUpstreamState()
+		if hedge := r.Policy.Hedge; hedge != nil && hedge.Delay == 0 && r.Body == nil && res.StatusCode < 500 {
+			r.History.noteLatency(a.Took)
+		}
+	} else {
+		// An upstream that times out waiting for the client has done nothing wrong.
+		report.Excused = a.Err.Class == outcome.Timeout && body.Reading
+	}
+	r.actedOn = r.actedOn || a.actedOn()
+	r.Sender.Focus(a)
+	report.Excused = report.Excused || r.mayResend(a)
+	a.Lease.Report(report, a.endedAt)
+}
+
+// Close frees what the request still holds. Read the response first.
+func (r *Run) Close() {
+	if r.live != nil {
+		r.live.release()
+	}
+	if r.kept != nil {
+		r.kept.release()
+	}
+	if r.cancel != nil {
+		r.cancel(nil)
+	}
+}
+
+// HandBack returns the body for the routes that handle the request next, or nil if it is
+// untouched. Once an upstream may have acted on it, reading it fails, as it does in stock.
+func (r *Run) HandBack() io.ReadCloser {
+	if state := r.Body.State(); r.Body == nil || !state.Begun && !state.Reading {
+		return nil
+	}
+	if r.actedOn {
+		return &cursor{body: r.Body, closed: true}
+	}
+	r.Body.rewind()
+	return &cursor{body: r.Body, generation: r.Body.generation}
+}
+
+// Retries is the number of attempts after the first.
+func (r *Run) Retries() int { return r.retries }
+
+// Eventful reports whether there is more to tell than that one attempt succeeded.
+func (r *Run) Eventful() bool {
+	return r.retries > 0 || r.stopped != "" || r.first.Response == nil || r.first.Response.StatusCode >= 500
+}
+
+// String gives each attempt's upstream, outcome and time, and why no more were made.
+func (r *Run) String() string {
+	var parts []string
+	for i, a := range append([]*Attempt{&r.first}, r.trail...) {
+		if left := r.retries - len(r.trail); i == 1 && left > 0 {
+			parts = append(parts, fmt.Sprintf("%d more", left))
+		}
+		if a.reported {
+			parts = append(parts, fmt.Sprintf("%s %s %.1fms", a.Lease.Host.Address, a.outcome(), a.Took.Seconds()*1e3))
+		}
+	}
+	if r.stopped != "" {
+		parts = append(parts, "stopped: "+r.stopped)
+	}
+	return strings.Join(parts, "; ")
+}
+
+// SetAffinity adds the affinity cookie for the attempt that served.
+func (r *Run) SetAffinity(a *Attempt, w http.ResponseWriter) { r.selection.SetAffinity(a.Lease, w) }
