@@ -1,0 +1,174 @@
+package resilientproxy
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyevents"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/admin"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
+)
+
+const appName = "resilient_proxy"
+
+func init() {
+	caddy.RegisterModule(new(App))
+}
+
+// running lists the configs that have started and not been cleaned up, the one in
+// charge last. There are two only for a moment during a reload. The lock covers each App too.
+var running struct {
+	sync.Mutex
+	apps []*App
+}
+
+// App gathers one config's resilient_proxy handlers, and passes their state from
+// one config to the next. The first handler loads it; it takes no configuration.
+//
+// A config goes through four steps, and can be rejected after any:
+//
+//	Provision   modules are loaded; running state is not touched
+//	bind        pools are made, sharing their predecessors' state; requests can be served
+//	Handle      the "started" event: probes begin, and the admin API shows these pools
+//	Cleanup     what no later config has kept is let go
+type App struct {
+	events   *caddyevents.App
+	sites    []*site
+	byConfig map[string]*site
+	names    map[string]bool
+
+	bind          func()
+	bound, closed bool
+}
+
+// CaddyModule returns the Caddy module information.
+func (*App) CaddyModule() caddy.ModuleInfo {
+	return caddy.ModuleInfo{ID: appName, New: func() caddy.Module { return new(App) }}
+}
+
+// Provision implements caddy.Provisioner.
+func (a *App) Provision(ctx caddy.Context) error {
+	a.byConfig, a.names, a.bind = make(map[string]*site), make(map[string]bool), sync.OnceFunc(a.bindSites)
+	events, err := ctx.App("events")
+	if err != nil {
+		return err
+	}
+	a.events = events.(*caddyevents.App)
+	if err := ctx.GetMetricsRegistry().Register(admin.Metrics{}); err != nil {
+		return err
+	}
+	return a.events.On("started", a)
+}
+
+// siteFor returns the site for a handler's config. The Caddyfile
+// adapter copies a site for each listener, and the copies share one.
+func (a *App) siteFor(config, name string) (s *site, isNew bool, err error) {
+	running.Lock()
+	defer running.Unlock()
+	if s := a.byConfig[config]; s != nil {
+		return s, false, nil
+	}
+	if a.bound {
+		return nil, false, errors.New("a handler cannot be added to a config that has started")
+	}
+	if name != "" && a.names[name] {
+		return nil, false, fmt.Errorf("name %q is used by two handlers that differ: expected each pool to have its own", name)
+	}
+	s = &site{config: config, events: a.events}
+	a.sites, a.byConfig[config], a.names[name] = append(a.sites, s), s, true
+	return s, true, nil
+}
+
+// bindSites waits until every handler is known, since they compete for predecessors and names.
+func (a *App) bindSites() {
+	running.Lock()
+	defer running.Unlock()
+	a.bound = true
+	var old []*site
+	if len(running.apps) > 0 && !a.closed {
+		old = running.apps[len(running.apps)-1].sites
+	}
+	var oldPools []*upstreams.Pool
+	for _, s := range old {
+		oldPools = append(oldPools, s.proxy.Pool)
+	}
+	memory := upstreams.Remember(oldPools)
+	predecessors := matchPredecessors(a.sites, old)
+	nameSites(a.sites, predecessors, a.names)
+	for _, s := range a.sites {
+		if s.bind(predecessors[s], memory); a.closed { // a request that a rejected config had accepted
+			s.closePool(new(sync.WaitGroup))
+		}
+	}
+}
+
+// Handle takes the "started" event, the first sign that a config has been accepted.
+func (a *App) Handle(context.Context, caddy.Event) error {
+	a.bind()
+	running.Lock()
+	defer running.Unlock()
+	if slices.Contains(running.apps, a) {
+		return nil // another module's event of the same name
+	}
+	for _, old := range running.apps {
+		for _, s := range old.sites {
+			s.deactivate()
+		}
+	}
+	running.apps = append(running.apps, a)
+	a.activate()
+	return nil
+}
+
+func (a *App) activate() {
+	pools := make([]admin.Pool, len(a.sites))
+	for i, s := range a.sites {
+		s.activate()
+		pools[i] = admin.Pool{Pool: s.proxy.Pool, History: s.proxy.History}
+	}
+	admin.Publish(pools)
+}
+
+// Start implements caddy.App. It does not mean that the config was accepted.
+func (*App) Start() error { return nil }
+
+// Stop implements caddy.App.
+func (*App) Stop() error { return nil }
+
+// Cleanup implements caddy.CleanerUpper.
+func (a *App) Cleanup() error {
+	var closing sync.WaitGroup
+	defer closing.Wait() // so that WebSockets get their close frames before the process exits
+	running.Lock()
+	defer running.Unlock()
+	if a.closed {
+		return nil
+	}
+	a.closed = true
+	at := slices.Index(running.apps, a)
+	if at >= 0 {
+		running.apps = slices.Delete(running.apps, at, at+1)
+	}
+	switch {
+	case at == 0 && len(running.apps) == 0:
+		admin.Publish(nil)
+	case at == len(running.apps): // it was rejected after it had started
+		running.apps[at-1].activate()
+	}
+	for _, s := range a.sites {
+		s.close(&closing)
+	}
+	return nil
+}
+
+var (
+	_ caddy.App           = (*App)(nil)
+	_ caddy.Provisioner   = (*App)(nil)
+	_ caddy.CleanerUpper  = (*App)(nil)
+	_ caddyevents.Handler = (*App)(nil)
+)

@@ -1,0 +1,225 @@
+// Package admin shows the running pools to an operator, and lets them drain an
+// upstream: through Caddy's admin API, a status page, a command and metrics.
+package admin
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"net/url"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/retries"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
+)
+
+const (
+	root = "/resilient_proxy"
+
+	drainPollInterval = 20 * time.Millisecond
+)
+
+func init() {
+	caddy.RegisterModule(API{})
+}
+
+// Pool is a running pool.
+type Pool struct {
+	*upstreams.Pool
+	History *retries.History
+}
+
+// Status is a pool as the API shows it.
+type Status struct {
+	upstreams.PoolStatus
+	retries.Counts
+}
+
+func (p Pool) status() Status { return Status{p.Status(), p.History.Counts()} }
+
+// Caddy makes the admin modules again for each config, rejected
+// ones too, so they keep nothing and look here on each request.
+var published atomic.Pointer[[]Pool]
+
+// Publish replaces the running pools.
+func Publish(pools []Pool) {
+	slices.SortFunc(pools, func(a, b Pool) int { return cmp.Compare(a.Name, b.Name) })
+	published.Store(&pools)
+}
+
+func allPools() []Pool { return *cmp.Or(published.Load(), new([]Pool)) }
+
+// API is the part of the admin API under /resilient_proxy.
+type API struct{}
+
+// CaddyModule returns the Caddy module information.
+func (API) CaddyModule() caddy.ModuleInfo {
+	return caddy.ModuleInfo{ID: "admin.api.resilient_proxy", New: func() caddy.Module { return new(API) }}
+}
+
+// Routes implements caddy.AdminRouter.
+func (API) Routes() []caddy.AdminRoute {
+	return []caddy.AdminRoute{
+		route(http.MethodGet, "/{$}", servePage),
+		route(http.MethodGet, "/pools", listPools),
+		route(http.MethodGet, "/pools/{pool}", showPool),
+		route(http.MethodGet, "/pools/{pool}/ready", showReady),
+		route(http.MethodPost, "/drain", drain, "upstream", "wait"),
+		route(http.MethodPost, "/pools/{pool}/drain", drain, "upstream", "wait"),
+		route(http.MethodPost, "/resume", resume, "upstream"),
+		route(http.MethodPost, "/pools/{pool}/resume", resume, "upstream"),
+	}
+}
+
+func route(method, pattern string, handle caddy.AdminHandlerFunc, parameters ...string) caddy.AdminRoute {
+	return caddy.AdminRoute{Pattern: root + pattern, Handler: caddy.AdminHandlerFunc(func(w http.ResponseWriter, r *http.Request) error {
+		if r.Method != method && (r.Method != http.MethodHead || method != http.MethodGet) {
+			w.Header().Set("Allow", method)
+			return apiError(http.StatusMethodNotAllowed, "method not allowed: expected %s", method)
+		}
+		query, err := url.ParseQuery(r.URL.RawQuery)
+		if err != nil {
+			return apiError(http.StatusBadRequest, "malformed query: %v", err)
+		}
+		for name, values := range query {
+			if !slices.Contains(parameters, name) {
+				return apiError(http.StatusBadRequest, "unknown parameter %q", name)
+			} else if len(values) > 1 || values[0] == "" {
+				return apiError(http.StatusBadRequest, "parameter %q: expected one value", name)
+			}
+		}
+		return handle(w, r)
+	})}
+}
+
+func apiError(status int, format string, args ...any) error {
+	return caddy.APIError{HTTPStatus: status, Err: fmt.Errorf(format, args...)}
+}
+
+func respond[T Status | []Status | readiness | drainStatus](w http.ResponseWriter, status int, body T) error {
+	w.Header().Set("Content-Type", "application/json")
+	w.Header().Set("Cache-Control", "no-store")
+	w.WriteHeader(status)
+	_ = json.NewEncoder(w).Encode(body) // it fails only if the client has gone
+	return nil
+}
+
+// poolsIn returns the pool that the path names, or all if it names none.
+func poolsIn(r *http.Request) ([]Pool, error) {
+	pools, name := allPools(), r.PathValue("pool")
+	if name == "" {
+		return pools, nil
+	}
+	at := slices.IndexFunc(pools, func(p Pool) bool { return p.Name == name })
+	if at < 0 {
+		return nil, apiError(http.StatusNotFound, "unknown pool %q", name)
+	}
+	return pools[at : at+1], nil
+}
+
+func listPools(w http.ResponseWriter, _ *http.Request) error {
+	statuses := []Status{}
+	for _, p := range allPools() {
+		statuses = append(statuses, p.status())
+	}
+	return respond(w, http.StatusOK, statuses)
+}
+
+func showPool(w http.ResponseWriter, r *http.Request) error {
+	pools, err := poolsIn(r)
+	if err != nil {
+		return err
+	}
+	return respond(w, http.StatusOK, pools[0].status())
+}
+
+type readiness struct {
+	Ready bool `json:"ready"`
+}
+
+func showReady(w http.ResponseWriter, r *http.Request) error {
+	pools, err := poolsIn(r)
+	if err != nil {
+		return err
+	}
+	if !pools[0].Ready() {
+		return respond(w, http.StatusServiceUnavailable, readiness{false})
+	}
+	return respond(w, http.StatusOK, readiness{true})
+}
+
+// drainStatus is what an upstream is still doing in the pools that have it.
+type drainStatus struct {
+	Upstream string   `json:"upstream"`
+	Pools    []string `json:"pools"`
+	upstreams.Work
+	Error string `json:"error,omitempty"`
+}
+
+// onUpstream applies action to the request's upstream in each of the request's pools.
+func onUpstream(r *http.Request, action func(Pool, string) (upstreams.Work, bool)) (drainStatus, error) {
+	status := drainStatus{Upstream: r.URL.Query().Get("upstream")}
+	if status.Upstream == "" {
+		return status, apiError(http.StatusBadRequest, `parameter "upstream" is missing: expected an address`)
+	}
+	pools, err := poolsIn(r)
+	for _, p := range pools {
+		if work, found := action(p, status.Upstream); found {
+			status.Pools = append(status.Pools, p.Name)
+			status.Add(work)
+		}
+	}
+	if err == nil && status.Pools == nil {
+		err = apiError(http.StatusNotFound, "unknown upstream %q", status.Upstream)
+	}
+	return status, err
+}
+
+func drain(w http.ResponseWriter, r *http.Request) error {
+	waits := r.URL.Query().Has("wait")
+	wait, err := caddy.ParseDuration(cmp.Or(r.URL.Query().Get("wait"), "0s"))
+	if err != nil || wait < 0 {
+		return apiError(http.StatusBadRequest, `parameter "wait": expected a duration such as 30s`)
+	}
+	// The pools found now go on counting their work, whatever a reload does meanwhile.
+	var drained []Pool
+	status, err := onUpstream(r, func(p Pool, address string) (upstreams.Work, bool) {
+		drained = append(drained, p)
+		return p.Drain(address, r.PathValue("pool") == "")
+	})
+	if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(r.Context(), wait)
+	defer cancel()
+	for waits && !status.Idle() {
+		select {
+		case <-ctx.Done():
+			status.Error = fmt.Sprintf("still draining after %v", wait)
+			return respond(w, http.StatusGatewayTimeout, status)
+		case <-time.After(drainPollInterval):
+		}
+		status.Work = upstreams.Work{}
+		for _, p := range drained {
+			work, _ := p.Work(status.Upstream)
+			status.Add(work)
+		}
+	}
+	return respond(w, http.StatusOK, status)
+}
+
+func resume(w http.ResponseWriter, r *http.Request) error {
+	status, err := onUpstream(r, Pool.Resume)
+	if err != nil {
+		return err
+	}
+	return respond(w, http.StatusOK, status)
+}
+
+var _ caddy.AdminRouter = API{}

@@ -1,0 +1,100 @@
+package resilientproxy
+
+import (
+	"cmp"
+	"slices"
+	"strconv"
+	"strings"
+	"unicode"
+)
+
+// matchPredecessors decides which of the old config's sites each new one carries on
+// from: the one with its name, else one identical to it, else the one most like it.
+func matchPredecessors(sites, old []*site) map[*site]*site {
+	byName, byConfig, byOrigin := make(map[string]*site), make(map[string]*site), make(map[string][]*site)
+	for _, o := range old {
+		byConfig[o.config] = o
+		if o.pool.Named {
+			byName[o.pool.Name] = o
+		}
+		for _, origin := range o.origins() {
+			byOrigin[origin] = append(byOrigin[origin], o)
+		}
+	}
+	predecessors, taken := make(map[*site]*site), make(map[*site]bool)
+	mostAlike := func(s *site, sameChecks bool) (best *site) {
+		shared := make(map[*site]int)
+		for _, origin := range s.origins() {
+			for _, o := range byOrigin[origin] {
+				if taken[o] || sameChecks && !s.asksTheSameAs(o) {
+					continue
+				}
+				if shared[o]++; shared[o] > shared[best] {
+					best = o
+				}
+			}
+		}
+		return best
+	}
+	for _, find := range []func(*site) *site{
+		func(s *site) *site { return byName[s.pool.Name] },
+		func(s *site) *site { return byConfig[s.config] },
+		func(s *site) *site { return mostAlike(s, true) },
+		func(s *site) *site { return mostAlike(s, false) },
+	} {
+		for _, s := range sites {
+			if predecessors[s] != nil {
+				continue
+			}
+			if o := find(s); o != nil && !taken[o] {
+				predecessors[s], taken[o] = o, true
+			}
+		}
+	}
+	return predecessors
+}
+
+func (s *site) origins() (origins []string) {
+	for _, b := range s.pool.Backends {
+		origins = append(origins, b.Origins()...)
+	}
+	return origins
+}
+
+func (s *site) asksTheSameAs(other *site) bool {
+	a, b := s.pool.Checks, other.pool.Checks
+	return a[0].Question == b[0].Question && a[1].Question == b[1].Question
+}
+
+// nameSites names each unnamed site after its first upstream, with a number if that
+// name is taken. A site keeps its predecessor's name while it still has that upstream.
+func nameSites(sites []*site, predecessors map[*site]*site, taken map[string]bool) {
+	unnamed := slices.DeleteFunc(slices.Clone(sites), func(s *site) bool { return s.pool.Named })
+	for _, s := range unnamed {
+		if o := predecessors[s]; o != nil && !o.pool.Named && !taken[o.pool.Name] && slices.Contains(s.origins(), o.namesake) {
+			s.pool.Name, s.namesake, taken[o.pool.Name] = o.pool.Name, o.namesake, true
+		}
+	}
+	// Servers are provisioned in no fixed order, and the numbers should survive a restart.
+	slices.SortFunc(unnamed, func(a, b *site) int { return cmp.Compare(a.config, b.config) })
+	numbers := make(map[string]int)
+	for _, s := range unnamed {
+		if s.pool.Name != "" {
+			continue
+		}
+		s.namesake = cmp.Or(s.origins()...)
+		base := cmp.Or(pathSafe(s.namesake), "pool")
+		for s.pool.Name = base; taken[s.pool.Name]; {
+			numbers[base]++
+			s.pool.Name = base + "-" + strconv.Itoa(numbers[base]+1)
+		}
+		taken[s.pool.Name] = true
+	}
+}
+
+func pathSafe(origin string) string {
+	words := strings.FieldsFunc(origin, func(r rune) bool {
+		return !unicode.IsLetter(r) && !unicode.IsDigit(r) && !strings.ContainsRune(".:_-", r)
+	})
+	return strings.Trim(strings.Join(words, "-"), ".")
+}
