@@ -1,0 +1,167 @@
+package main
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/coder/websocket"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/health"
+	"google.golang.org/grpc/health/grpc_health_v1"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/mock"
+)
+
+var certificateFiles = sync.OnceValues(func() (certificate, key string) {
+	certificate, key = mock.CertificatePEM()
+	return writeFile("certificate", certificate), writeFile("key", key)
+})
+
+func features() {
+	o := startOrigin()
+	certificate, key := certificateFiles()
+	tlsSite := "tls " + certificate + " " + key + "\n"
+	plain := strings.Join(o.plain, " ")
+	dns := must(mock.NewDNS())
+	defer dns.Close()
+	var records []string
+	for _, address := range o.plain {
+		records = append(records, "SRV 10 1 "+port(address)[1:]+" origin.test.")
+	}
+	dns.Set("pool.test.", records...)
+	dns.Set("origin.test.", "A 127.0.0.1")
+	resolvers := "resolvers " + dns.Address
+
+	get1k := wrk("http", "/1k", 64)
+	printHeading("Case", "Stock, CPU µs", "Ours, CPU µs", "Stock's over ours")
+	for _, c := range []struct {
+		name, site, proxy string
+		load              load
+	}{
+		{"TLS clients", tlsSite, plain, wrk("https", "/1k", 64)},
+		{"HTTP/2 clients", tlsSite, plain, http2Load},
+		{"TLS upstreams", "", each("https://$item ", o.secure) + "{\ntransport http {\ntls_trust_pool file " + certificate + "\n}\n}", get1k},
+		{"h2c upstreams", "", each("h2c://$item ", o.h2c), get1k},
+		{"gRPC calls", tlsSite, "h2c://" + startGRPC(), grpcLoad},
+		{"WebSocket messages", "", serve(http.HandlerFunc(mock.EchoWebSocket)), webSocketLoad},
+		{"Header operations", "", plain + " {\nheader_up X-Real-IP {remote_host}\nheader_up -Referer\nheader_down -Etag\nheader_down X-Served-By {upstream_hostport}\n}", get1k},
+		{"lb_policy cookie", "", plain + " {\nlb_policy cookie\n}", get1k},
+		{"lb_policy client_ip_hash", "", plain + " {\nlb_policy client_ip_hash\n}", get1k},
+		{"dynamic srv", "", "{\ndynamic srv pool.test. {\n" + resolvers + "\n}\ntransport http {\n" + resolvers + "\n}\n}", get1k},
+		{"Address from a placeholder", "", "{http.request.host}" + port(o.plain[0]), get1k},
+	} {
+		if !wanted(c.name) {
+			continue
+		}
+		theirs, mine := startCaddy(stock, c.site+stock+" "+c.proxy), startCaddy(ours, c.site+ours+" "+c.proxy)
+		f := compare(c.name, c.load, theirs, mine)
+		printRow(c.name, fmt.Sprintf("%.1f", f[0].micros), fmt.Sprintf("%.1f", f[1].micros), fmt.Sprintf("%.2f", f[1].ratio))
+		theirs.stop()
+		mine.stop()
+	}
+}
+
+// serve runs an upstream until the benchmark ends.
+func serve(handler http.Handler) string {
+	listener := must(net.Listen("tcp", freeAddress()))
+	go func() { _ = http.Serve(listener, handler) }()
+	return listener.Addr().String()
+}
+
+func startGRPC() string {
+	listener, server := must(net.Listen("tcp", freeAddress())), grpc.NewServer()
+	grpc_health_v1.RegisterHealthServer(server, health.NewServer())
+	go func() { _ = server.Serve(listener) }()
+	return listener.Addr().String()
+}
+
+// closedLoop has 64 workers each make one call after another.
+func closedLoop(length time.Duration, call func(worker int) error) (s sample) {
+	var workers sync.WaitGroup
+	var counts [64]float64
+	end := time.Now().Add(length)
+	for i := range counts {
+		workers.Go(func() {
+			for ; time.Now().Before(end); counts[i]++ {
+				check(call(i))
+			}
+		})
+	}
+	workers.Wait()
+	for _, n := range counts {
+		s.requests += n
+	}
+	return s
+}
+
+func http2Load(p *process, length time.Duration) sample {
+	var transports [8]http.Transport
+	for i := range transports {
+		transports[i] = http.Transport{ForceAttemptHTTP2: true, MaxConnsPerHost: 1, TLSClientConfig: &tls.Config{RootCAs: mock.CertificatePool()}}
+		defer transports[i].CloseIdleConnections()
+	}
+	template := must(http.NewRequest(http.MethodGet, "https://"+p.address+"/1k", nil))
+	for _, header := range browserHeaders {
+		name, value, _ := strings.Cut(header, ": ")
+		template.Header.Set(name, value)
+	}
+	return closedLoop(length, func(worker int) error {
+		res, err := transports[worker%len(transports)].RoundTrip(template)
+		if err != nil {
+			return err
+		}
+		defer res.Body.Close()
+		if res.StatusCode != http.StatusOK || res.ProtoMajor != 2 {
+			return errors.New(res.Proto + " " + res.Status)
+		}
+		_, err = io.Copy(io.Discard, res.Body)
+		return err
+	})
+}
+
+func grpcLoad(p *process, length time.Duration) sample {
+	conn := must(grpc.NewClient("passthrough:///"+p.address, grpc.WithTransportCredentials(credentials.NewClientTLSFromCert(mock.CertificatePool(), ""))))
+	defer conn.Close()
+	client := grpc_health_v1.NewHealthClient(conn)
+	return closedLoop(length, func(int) error {
+		_, err := client.Check(context.Background(), new(grpc_health_v1.HealthCheckRequest))
+		return err
+	})
+}
+
+func openWebSockets(p *process, n int) (conns []*websocket.Conn, closeAll func()) {
+	for range n {
+		conn, _, err := websocket.Dial(context.Background(), "ws://"+p.address, nil) //nolint:bodyclose // the library owns it
+		check(err)
+		check(echo(conn))
+		conns = append(conns, conn)
+	}
+	return conns, func() {
+		for _, conn := range conns {
+			_ = conn.CloseNow()
+		}
+	}
+}
+
+func echo(conn *websocket.Conn) error {
+	if err := conn.Write(context.Background(), websocket.MessageBinary, make([]byte, 256)); err != nil {
+		return err
+	}
+	_, _, err := conn.Read(context.Background())
+	return err
+}
+
+func webSocketLoad(p *process, length time.Duration) sample {
+	conns, closeAll := openWebSockets(p, 64)
+	defer closeAll()
+	return closedLoop(length, func(worker int) error { return echo(conns[worker]) })
+}

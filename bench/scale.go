@@ -1,0 +1,103 @@
+package main
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"os/exec"
+	"strings"
+	"time"
+)
+
+// loopbackHosts is n addresses with the same port.
+func loopbackHosts(n int, port string) (addresses []string) {
+	for i := range n {
+		addresses = append(addresses, fmt.Sprintf("127.0.%d.%d%s", 1+i/250, 1+i%250, port))
+	}
+	return addresses
+}
+
+func scale() {
+	many := loopbackHosts(1000, port(freeAddress()))
+	o := startOrigin(many...)
+	printHeading("Case", "Result")
+
+	few, large := startCaddy("few", ours+" "+strings.Join(o.plain, " ")), startCaddy(ours, ours+" "+strings.Join(many, " "))
+	f := compare("1,000 upstreams", wrk("http", "/1k", 64), few, large)
+	printRow("CPU for each request, 1,000 upstreams over 3", fmt.Sprintf("%.2f (%.1f and %.1f µs)", 1/f[1].ratio, f[1].micros, f[0].micros))
+	few.stop()
+	for _, path := range []string{"/resilient_proxy/pools", "/metrics"} {
+		printRow("`GET "+path+"`, 1,000 upstreams", fmt.Sprintf("%.0f ms", medianMillis(func() { get("http://" + large.admin + path) })))
+	}
+	printRow("`caddy resilient-proxy status`, 1,000 upstreams", fmt.Sprintf("%.0f ms", medianMillis(func() {
+		check(exec.Command(*caddy, "resilient-proxy", "status", "--address", large.admin).Run())
+	})))
+	large.stop()
+
+	printRow("A round of 1,000 probes that all hang, `health_timeout 1s`", fmt.Sprintf("%.2f s", hangingRound().Seconds()))
+	for _, sites := range []int{1, 1000} {
+		theirs, mine := reloadMillis(sites, many)
+		printRow(fmt.Sprint("Reload, sites: ", sites), fmt.Sprintf("%.1f ms (stock: %.1f ms)", mine, theirs))
+	}
+}
+
+func millis(action func()) float64 {
+	begin := time.Now()
+	action()
+	return time.Since(begin).Seconds() * 1e3
+}
+
+func medianMillis(action func()) float64 {
+	var times []float64
+	for range 11 {
+		times = append(times, millis(action))
+	}
+	return median(times)
+}
+
+func hangingRound() time.Duration {
+	hung := serve(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() }))
+	p := startCaddy(ours, ours+" "+strings.Join(loopbackHosts(1000, ":1"), " ")+" {\nhealth_uri /\nhealth_upstream "+hung+"\nhealth_timeout 1s\nfail_open\n}")
+	defer p.stop()
+	for begin := time.Now(); time.Since(begin) < time.Minute; time.Sleep(50 * time.Millisecond) {
+		var pools []struct {
+			FailingOpen bool `json:"failing_open"`
+		}
+		if check(json.Unmarshal(get("http://"+p.admin+"/resilient_proxy/pools"), &pools)); len(pools) > 0 && pools[0].FailingOpen {
+			return time.Since(begin)
+		}
+	}
+	return time.Minute
+}
+
+// reloadMillis times the admin API's /load of adapted JSON, with three upstreams for each site.
+func reloadMillis(sites int, upstreams []string) (theirs, mine float64) {
+	var reloads [2]func()
+	for i, directive := range []string{stock, ours} {
+		p := startCaddy(directive, "respond ok")
+		defer p.stop()
+		var text strings.Builder
+		for n := range sites {
+			fmt.Fprintf(&text, "http://site%d.test%s {\n%s %s %s %s\n}\n", n, port(p.address), directive, upstreams[n], upstreams[(n+1)%1000], upstreams[(n+2)%1000])
+		}
+		config := must(exec.Command(*caddy, "adapt", "--adapter", "caddyfile", "--config", writeFile("Caddyfile", caddyfile(p.admin, text.String()))).Output())
+		reloads[i] = func() {
+			req := must(http.NewRequest(http.MethodPost, "http://"+p.admin+"/load", bytes.NewReader(config)))
+			req.Header.Set("Cache-Control", "must-revalidate")
+			req.Close = true
+			res := must(http.DefaultClient.Do(req))
+			if check(res.Body.Close()); res.StatusCode != http.StatusOK {
+				check(fmt.Errorf("reloading %s: %s", directive, res.Status))
+			}
+		}
+	}
+	var times [2][]float64
+	for range 21 {
+		for i, reload := range reloads {
+			times[i] = append(times[i], millis(reload))
+			time.Sleep(100 * time.Millisecond) // for the old config to stop
+		}
+	}
+	return median(times[0]), median(times[1])
+}
