@@ -183,7 +183,7 @@ func (r *Run) findUpstream(ctx context.Context, a *Attempt) (_ *upstreams.Lease,
 			r.notBefore = time.Now().Add(wait)
 		}
 	}
-	if lease, _ := r.acquire(ctx, time.Time{}); lease != nil {
+	if lease, _ := r.acquire(ctx, time.Now(), time.Time{}); lease != nil {
 		return lease, ""
 	}
 	base, longest := p.backoff()
@@ -204,11 +204,11 @@ func (r *Run) findUpstream(ctx context.Context, a *Attempt) (_ *upstreams.Lease,
 
 	r.setAside(a)
 	until := time.Now().Add(wait)
-	lease, err := r.acquire(ctx, until)
+	lease, err := r.acquire(ctx, time.Now(), until)
 	if lease == nil && ctx.Err() == nil && !time.Now().Before(until) {
 		r.returns++
 		r.selection.StartOver()
-		lease, err = r.acquire(ctx, r.holdUntil())
+		lease, err = r.acquire(ctx, time.Now(), r.holdUntil())
 	}
 	if lease == nil && err.Class == outcome.NoUpstream {
 		return nil, deniedNowhere

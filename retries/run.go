@@ -21,6 +21,8 @@ type Sender interface {
 	Prepare(*Attempt) (Trip, *outcome.Error)
 	// Focus makes the request's placeholders describe an attempt that has ended.
 	Focus(*Attempt)
+	// Log is told of each attempt once it has ended.
+	Log(*Attempt)
 }
 
 // Run is one request's attempts. Set its exported fields, call Do once, then Close.
@@ -77,7 +79,7 @@ func (r *Run) Do(ctx context.Context, now time.Time) (*Attempt, *outcome.Error) 
 }
 
 func (r *Run) loop(ctx context.Context) (*Attempt, *outcome.Error) {
-	lease, err := r.acquire(ctx, r.holdUntil())
+	lease, err := r.acquire(ctx, r.start, r.holdUntil())
 	if err != nil {
 		r.stopped = string(err.Type)
 		return nil, err
@@ -105,11 +107,11 @@ func (r *Run) loop(ctx context.Context) (*Attempt, *outcome.Error) {
 
 func (r *Run) holdUntil() time.Time { return r.start.Add(r.Policy.holdTime()) }
 
-func (r *Run) acquire(ctx context.Context, until time.Time) (*upstreams.Lease, *outcome.Error) {
+func (r *Run) acquire(ctx context.Context, now, until time.Time) (*upstreams.Lease, *outcome.Error) {
 	if r.Body == nil {
-		return r.selection.Acquire(ctx, until, nil)
+		return r.selection.Acquire(ctx, now, until, nil)
 	}
-	return r.selection.Acquire(ctx, until, r.Body.readAhead)
+	return r.selection.Acquire(ctx, now, until, r.Body.readAhead)
 }
 
 func (r *Run) newAttempt(lease *upstreams.Lease) *Attempt {
@@ -172,6 +174,7 @@ func (r *Run) report(a *Attempt) {
 	}
 	r.actedOn = r.actedOn || a.actedOn()
 	r.Sender.Focus(a)
+	r.Sender.Log(a)
 	report.Excused = report.Excused || r.mayResend(a)
 	a.Lease.Report(report, a.endedAt)
 }
@@ -218,13 +221,18 @@ func (r *Run) String() string {
 			parts = append(parts, fmt.Sprintf("%d more", left))
 		}
 		if a.reported {
-			parts = append(parts, fmt.Sprintf("%s %s %.1fms", a.Lease.Host.Address, a.outcome(), a.Took.Seconds()*1e3))
+			parts = append(parts, Describe(a.Lease, a.outcome(), a.Took))
 		}
 	}
 	if r.stopped != "" {
 		parts = append(parts, "stopped: "+r.stopped)
 	}
 	return strings.Join(parts, "; ")
+}
+
+// Describe is one attempt, as a Run's String gives it.
+func Describe(l *upstreams.Lease, outcome string, took time.Duration) string {
+	return fmt.Sprintf("%s %s %.1fms", l.Host.Address, outcome, took.Seconds()*1e3)
 }
 
 // SetAffinity adds the affinity cookie for the attempt that served.

@@ -19,6 +19,7 @@ type Pool struct {
 	backends   []*backend
 	priorities [][]*backend // lowest first, without those of weight 0
 	perRequest bool         // some backend's upstreams depend on the request
+	hasPlugins bool
 	discovers  bool
 	wake       [2]chan struct{} // for each Check
 
@@ -54,12 +55,14 @@ func NewPool(config Config, predecessor *Pool, memory Memory) *Pool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.pools++
+	p.hasPlugins = p.Policy.find(func(p *Policy) bool { return p.kind == plugin }) != nil
 	rank := 0
 	for i, config := range config.Backends {
 		b := &backend{Backend: config, index: i, seed: xxhash.Sum64String(config.Name), firstRank: rank, views: make(map[string]*view)}
 		rank += len(b.static)
 		b.templated = slices.ContainsFunc(b.Origins(), isTemplate)
-		b.perRequest = b.templated || slices.ContainsFunc(b.sources, func(s source) bool { return s.plugin != nil })
+		hasPlugin := slices.ContainsFunc(b.sources, func(s source) bool { return s.plugin != nil })
+		b.perRequest, p.hasPlugins = b.templated || hasPlugin, p.hasPlugins || hasPlugin
 		p.backends = append(p.backends, b)
 		p.perRequest = p.perRequest || b.perRequest
 		p.discovers = p.discovers || len(b.sources) > 0
@@ -159,6 +162,9 @@ func (p *Pool) Close(closing *sync.WaitGroup) (succeeded bool) {
 	p.changed()
 	return p.pools > 0
 }
+
+// HasPlugins reports whether other modules see a request, and so may keep it.
+func (p *Pool) HasPlugins() bool { return p.hasPlugins }
 
 // listed calls yield with each upstream of the pool, once. The lock must be held.
 func (p *Pool) listed(yield func(*Host) bool) {

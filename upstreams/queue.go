@@ -34,8 +34,8 @@ type waiter struct {
 // Acquire leases an untried upstream. If there is none, it waits for one until
 // the given time, or while a first lookup or probe is under way. onWait, if not
 // nil, is called before it waits.
-func (s *Selection) Acquire(ctx context.Context, until time.Time, onWait func()) (*Lease, *outcome.Error) {
-	lease, w, err := s.pickOrQueue(s.expand(), until)
+func (s *Selection) Acquire(ctx context.Context, now, until time.Time, onWait func()) (*Lease, *outcome.Error) {
+	lease, w, err := s.pickOrQueue(s.expand(), now, until)
 	if w == nil {
 		return lease, err
 	}
@@ -45,8 +45,8 @@ func (s *Selection) Acquire(ctx context.Context, until time.Time, onWait func())
 	return w.wait(ctx)
 }
 
-func (s *Selection) pickOrQueue(expansions []expansion, until time.Time) (*Lease, *waiter, *outcome.Error) {
-	p, now := s.pool, time.Now()
+func (s *Selection) pickOrQueue(expansions []expansion, now, until time.Time) (*Lease, *waiter, *outcome.Error) {
+	p := s.pool
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	s.resolve(expansions, now)

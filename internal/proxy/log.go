@@ -21,12 +21,11 @@ func (x *exchange) logAttempts() {
 	}
 }
 
-// logRoundTrip writes the debug line that stock writes, once for each attempt.
-func (x *exchange) logRoundTrip(a *retries.Attempt) {
-	if !x.debug || a == x.logged {
+// Log implements retries.Sender, with the debug line that stock writes.
+func (x *exchange) Log(a *retries.Attempt) {
+	if !x.debug {
 		return
 	}
-	x.logged = a
 	server, _ := x.in.Context().Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
 	credentials := server != nil && server.Logs != nil && server.Logs.ShouldLogCredentials
 	fields := []zap.Field{

@@ -1,10 +1,16 @@
 package proxy
 
 import (
+	"net/http"
+	"strconv"
 	"strings"
 	"time"
 
+	"github.com/caddyserver/caddy/v2"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wire"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/retries"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
 
 const (
@@ -12,93 +18,133 @@ const (
 	upstreamPrefix = stockPrefix + "upstream."
 	attemptsKey    = "http.resilient_proxy.attempts"
 
-	// exchangePlaceholder lets a later handler of the same request find the first one.
-	exchangePlaceholder = "http.resilient_proxy.exchange"
+	// factsKey lets a later handler of the same request find the latest facts.
+	factsKey = "http.resilient_proxy.facts"
 )
 
-// providePlaceholders makes the placeholders available, and works out none until it is read.
-// The first provider in a replacer wins, so a later handler chains itself to it.
-func (x *exchange) providePlaceholders() {
-	found, _ := x.repl.Get(exchangePlaceholder)
-	if earlier, ok := found.(latestExchange); ok {
-		earlier.successor = x
-		return
-	}
-	x.repl.Map(x.placeholder)
+// facts answers a request's placeholders, and works out none until it is read.
+// Access logs and error routes read it after its exchange has been recycled.
+type facts struct {
+	run        *retries.Run // nil once recycled, which only follows a single good attempt
+	successor  *facts       // of a later handler of the same request
+	start      time.Time
+	duration   time.Duration // once the handler is done
+	proxiedFor time.Duration // once the response has been copied
+
+	// The attempt in focus.
+	lease      *upstreams.Lease
+	took       time.Duration
+	ended      bool
+	faulted    bool
+	status     int
+	statusText string
+	header     http.Header
+	rawHeader  string // instead, once header has been recycled
 }
 
-// latestExchange prints as nothing, should a config name it.
-type latestExchange struct{ *exchange }
+// String makes factsKey print as nothing, should a config name it.
+func (*facts) String() string { return "" }
 
-func (latestExchange) String() string { return "" }
+// provide adds f to the replacer. The first provider there wins, so a later one chains itself to it.
+func (f *facts) provide(repl *caddy.Replacer) {
+	found, _ := repl.Get(factsKey)
+	if earlier, ok := found.(*facts); ok {
+		earlier.successor = f
+	} else {
+		repl.Map(f.placeholder)
+	}
+}
+
+// focusOnNew makes the placeholders describe an attempt that is about to start.
+func (x *exchange) focusOnNew(a *retries.Attempt) {
+	x.facts.lease, x.facts.ended = a.Lease, false
+	x.hideStock(upstreamPrefix)
+}
 
 // Focus implements retries.Sender.
 func (x *exchange) Focus(a *retries.Attempt) {
-	x.focus, x.focusEnded = a, true
-	x.repl.DeleteByPrefix(stockPrefix) // what a stock handler before us set would hide ours
-	x.logRoundTrip(a)
+	f := x.facts
+	f.lease, f.ended, f.took, f.faulted, f.status = a.Lease, true, a.Took, a.Err != nil && a.Err.UpstreamFault(), 0
+	if res := a.Response; res != nil {
+		f.status, f.statusText, f.header = res.StatusCode, res.Status, res.Header
+	}
+	x.hideStock(stockPrefix)
 }
 
-func (x *exchange) placeholder(key string) (any, bool) {
+// hideStock deletes what a stock handler before us has set, which would win over ours.
+func (x *exchange) hideStock(prefix string) { x.repl.DeleteByPrefix(prefix) }
+
+func (f *facts) placeholder(key string) (any, bool) {
 	name, isStock := strings.CutPrefix(key, stockPrefix)
-	if !isStock && key != attemptsKey && key != exchangePlaceholder {
+	if !isStock && key != attemptsKey && key != factsKey {
 		return nil, false
 	}
-	if next := x.successor; next != nil {
+	if next := f.successor; next != nil {
 		// As in stock, an earlier response's placeholders last until there is a new one.
-		if value, ok := next.placeholder(key); ok || next.focusEnded {
+		if value, ok := next.placeholder(key); ok || next.ended {
 			return value, ok
 		}
 	}
 	switch {
-	case key == exchangePlaceholder:
-		return latestExchange{x}, true
+	case key == factsKey:
+		return f, true
+	case key == attemptsKey && f.run == nil:
+		return retries.Describe(f.lease, strconv.Itoa(f.status), f.took), true
 	case key == attemptsKey:
-		return x.run.String(), true
+		return f.run.String(), true
+	case name == "retries" && f.run == nil:
+		return 0, true
 	case name == "retries":
-		return x.run.Retries(), true
-	case strings.TrimSuffix(name, "_ms") == "duration":
-		if x.duration == 0 {
-			return durationPlaceholder(name, time.Since(x.start))
-		}
-		return durationPlaceholder(name, x.duration)
-	case x.focus == nil:
-		return nil, false
+		return f.run.Retries(), true
+	case name != "duration" && name != "duration_ms":
+		return f.attemptPlaceholder(key, name)
+	case f.duration == 0:
+		return durationPlaceholder(name, time.Since(f.start))
 	}
-	return x.attemptPlaceholder(key, name)
+	return durationPlaceholder(name, f.duration)
 }
 
-func (x *exchange) attemptPlaceholder(key, name string) (any, bool) {
-	a := x.focus
-	if value, ok := a.Lease.Host.Endpoint.Placeholder(key); ok {
-		return value, true
-	}
-	switch name {
-	case "upstream.requests":
-		return a.Lease.Requests, true
-	case "upstream.max_requests":
-		return a.Lease.MaxRequests, true
-	case "upstream.fails":
-		return a.Lease.Fails, true
-	}
-	if !x.focusEnded {
+func (f *facts) attemptPlaceholder(key, name string) (any, bool) {
+	if f.lease == nil {
 		return nil, false
 	}
-	if a.Err != nil {
-		return true, name == "is_transport_error" && a.Err.UpstreamFault()
+	if value, ok := f.lease.Host.Endpoint.Placeholder(key); ok {
+		return value, true
 	}
+	switch {
+	case name == "upstream.requests":
+		return f.lease.Requests, true
+	case name == "upstream.max_requests":
+		return f.lease.MaxRequests, true
+	case name == "upstream.fails":
+		return f.lease.Fails, true
+	case f.ended && f.faulted && name == "is_transport_error":
+		return true, true
+	case f.ended && f.status != 0:
+		return f.responsePlaceholder(name)
+	}
+	return nil, false
+}
+
+func (f *facts) responsePlaceholder(name string) (any, bool) {
 	switch name {
 	case "status_code":
-		return a.Response.StatusCode, true
+		return f.status, true
 	case "status_text":
-		return a.Response.Status, true
+		return f.statusText, true
 	case "upstream.latency", "upstream.latency_ms":
-		return durationPlaceholder(name, a.Took)
+		return durationPlaceholder(name, f.took)
 	case "upstream.duration", "upstream.duration_ms":
-		return durationPlaceholder(name, x.proxiedFor)
+		return durationPlaceholder(name, f.proxiedFor)
 	}
 	field, isHeader := strings.CutPrefix(name, "header.")
-	if values, ok := a.Response.Header[field]; ok && isHeader {
+	if !isHeader {
+		return nil, false
+	}
+	if f.header == nil {
+		f.header = wire.ParseFields(f.rawHeader)
+	}
+	if values, ok := f.header[field]; ok {
 		return strings.Join(values, ","), true
 	}
 	return nil, false

@@ -5,10 +5,7 @@ package proxy
 
 import (
 	"fmt"
-	"net/http"
 	"net/netip"
-	"sync"
-	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
@@ -20,13 +17,6 @@ import (
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wire"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/retries"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
-)
-
-const (
-	statusClientClosed = 499
-
-	// A client that is still uploading completes a read well within this.
-	stalledUpload = 10 * time.Millisecond
 )
 
 // Proxy serves one handler's requests.
@@ -115,101 +105,4 @@ func (p *Proxy) provisionBuffers() {
 			p.responseBuffers = response
 		}
 	}
-}
-
-// exchange is one request and its response. It is one allocation, with room
-// for a first attempt, and it answers the request's placeholders on demand.
-type exchange struct {
-	*Proxy
-	w    http.ResponseWriter
-	in   *http.Request
-	repl *caddy.Replacer
-
-	out       http.Request
-	values    [4]string // of the headers that every request gets
-	body      *retries.Body
-	connected bool // a WebSocket by extended CONNECT
-
-	run        retries.Run
-	trip       wire.Trip
-	focus      *retries.Attempt // what the placeholders describe
-	focusEnded bool
-	final      *retries.Attempt
-	logged     *retries.Attempt
-
-	start       time.Time
-	duration    time.Duration // once the handler is done
-	proxiedFor  time.Duration // once the response has been copied
-	successor   *exchange     // of a later handler of the same request
-	interimLock sync.Mutex
-}
-
-// ServeHTTP proxies one request.
-func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
-	p.Client.Hold()
-	x := &exchange{Proxy: p, w: w, in: r, repl: r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer)}
-	defer x.close()
-	failure := x.prepare()
-	x.start = time.Now()
-	x.run = retries.Run{
-		Policy: p.Retries, History: p.History, Pool: p.Pool, Sender: x,
-		Request: &x.out, Body: x.body, Upgrade: wire.UpgradeType(x.out.Header) != "",
-	}
-	x.providePlaceholders()
-	if failure == nil {
-		x.final, failure = x.run.Do(r.Context(), x.start)
-	}
-	x.logAttempts()
-	if failure != nil {
-		return x.fail(failure, nil)
-	}
-	return x.respond(next)
-}
-
-func (x *exchange) close() {
-	x.run.Close()
-	x.Client.Release()
-	x.duration = time.Since(x.start)
-	switch {
-	case x.body == nil:
-	case x.final == nil: // the error routes may still want the body
-		x.body.Release(0)
-	case x.body.Release(stalledUpload):
-		// A handler must not leave a read behind.
-		if control := http.NewResponseController(x.w); control.SetReadDeadline(time.Now()) == nil {
-			x.body.Release(time.Second)
-		}
-	}
-}
-
-// handBack leaves the request as the routes that come next expect it.
-func (x *exchange) handBack() {
-	if body := x.run.HandBack(); body != nil {
-		x.in.Body = body
-		x.closeIfUploading()
-	}
-}
-
-// closeIfUploading ends an HTTP/1 connection with a response that comes before the request's end.
-// Otherwise Go's server would first discard body bytes that are on their way upstream.
-func (x *exchange) closeIfUploading() {
-	if x.body != nil && x.in.ProtoMajor == 1 && x.body.State().EndedAt.IsZero() {
-		x.w.Header().Set("Connection", "close")
-	}
-}
-
-// fail hands one of the proxy's own errors to handle_errors.
-// upstream is the header of the response that is being refused, if any.
-func (x *exchange) fail(failure *outcome.Error, upstream http.Header) error {
-	x.handBack()
-	if failure.Class == outcome.Canceled {
-		x.w.WriteHeader(statusClientClosed)
-		return nil
-	}
-	x.w.Header().Set("Proxy-Status", proxyStatus(x.Stock.ProxyStatusName, failure.Type, upstream))
-	status, overridden := x.ErrorStatus[failure.Type]
-	if !overridden {
-		status = failure.Type.Status()
-	}
-	return caddyhttp.Error(status, failure) // a status inside the error, such as request_body's 413, stands
 }

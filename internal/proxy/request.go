@@ -24,6 +24,7 @@ const emptyBodyPatience = 200 * time.Millisecond
 // It shares the client's URL and header values, so those are only ever replaced.
 func (x *exchange) prepare() *outcome.Error {
 	in, out := x.in, &x.out
+	header := out.Header
 	*out = *in
 	out.Body, out.Close, out.Trailer = nil, false, in.Trailer.Clone()
 	rewrite := x.Stock.Rewrite
@@ -36,7 +37,7 @@ func (x *exchange) prepare() *outcome.Error {
 	if rewrite != nil && rewrite.Rewrite(out, x.repl) && (rewrite.Method == http.MethodGet || rewrite.Method == http.MethodHead) {
 		hasBody = false // it is left for later handlers, as forward_auth needs
 	}
-	x.prepareHeader()
+	x.prepareHeader(header)
 	if x.connected || !hasBody {
 		out.ContentLength, out.TransferEncoding, out.Trailer = 0, nil, nil
 		return nil
@@ -44,9 +45,8 @@ func (x *exchange) prepare() *outcome.Error {
 	return x.prepareBody()
 }
 
-func (x *exchange) prepareHeader() {
+func (x *exchange) prepareHeader(header http.Header) {
 	in := x.in
-	header := make(http.Header, len(in.Header)+len(x.values))
 	x.out.Header = header
 	copyEndToEnd(header, in.Header)
 	if httpguts.HeaderValuesContainsToken(in.Header["Te"], "trailers") {
@@ -141,8 +141,8 @@ func expectsContinue(r *http.Request) bool {
 
 // Prepare implements retries.Sender. It applies header_up afresh for each attempt.
 func (x *exchange) Prepare(a *retries.Attempt) (retries.Trip, *outcome.Error) {
-	x.focus, x.focusEnded, a.Request = a, false, &x.out
-	x.repl.DeleteByPrefix(upstreamPrefix) // what a stock handler before us set would hide ours
+	x.focusOnNew(a)
+	a.Request = &x.out
 	if len(x.requestOps) > 0 {
 		a.Request = new(x.out)
 		a.Request.Header = x.out.Header.Clone()
@@ -162,6 +162,7 @@ func (x *exchange) Prepare(a *retries.Attempt) (retries.Trip, *outcome.Error) {
 		trip = new(wire.Trip)
 	}
 	trip.Client, trip.Endpoint, trip.Request, trip.Fresh, trip.Interim = x.Client, a.Lease.Host.Endpoint, a.Request, a.Fresh, x
+	trip.Patient = x.Retries.Timeout == 0 && x.Retries.Hedge == nil
 	if x.body != nil {
 		trip.Body = x.body
 	}

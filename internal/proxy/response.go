@@ -41,7 +41,9 @@ func (x *exchange) WriteInterim(status int, header http.Header) {
 
 // respond gives the final response to the client, or to a handle_response route.
 func (x *exchange) respond(next caddyhttp.Handler) error {
-	x.focus, x.focusEnded = x.final, true
+	if x.run.Retries() > 0 {
+		x.Focus(x.final)
+	}
 	res := x.final.Response
 	x.run.SetAffinity(x.final, x.w)
 	if res.StatusCode != http.StatusSwitchingProtocols {
@@ -123,7 +125,7 @@ func (x *exchange) deliver(w http.ResponseWriter, status int) error {
 			addValues(ours, http.TrailerPrefix+name, values)
 		}
 	}
-	x.proxiedFor = time.Since(x.final.Lease.Start)
+	x.facts.proxiedFor = time.Since(x.final.Lease.Start)
 	return nil
 }
 

@@ -26,6 +26,7 @@ func (x *exchange) handleResponse(handler *caddyhttp.ResponseHandler, next caddy
 	if handler.StatusCode != "" {
 		return x.deliverAs(x.w, handler.StatusCode)
 	}
+	x.routed = true
 	x.handBack()
 	r := x.in.WithContext(context.WithValue(x.in.Context(), exchangeKey{}, x))
 	// The routes may go on to other handlers, this pool's among them, so an

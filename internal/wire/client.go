@@ -11,6 +11,7 @@ import (
 	"net"
 	"net/http"
 	"net/url"
+	"runtime"
 	"slices"
 	"sync/atomic"
 
@@ -21,6 +22,9 @@ import (
 
 // Stock keeps 32, which makes any busier upstream reconnect all the time.
 const defaultIdleConnsPerHost = 1024
+
+// With fewer requests than this, there is too little to gain from Yield.
+const busyUsers = 8
 
 // Client is a pool's transport.
 type Client struct {
@@ -135,6 +139,14 @@ func (c *Client) Hold() { c.users.Add(1) }
 func (c *Client) Release() {
 	if c.users.Add(-1) == 0 && c.http != nil {
 		_ = c.http.Cleanup() // never fails
+	}
+}
+
+// Yield lets other requests catch up, if there are many. Called before a socket
+// write, it brings their writes together, so that the peer is woken once for all of them.
+func (c *Client) Yield() {
+	if c.users.Load() > busyUsers {
+		runtime.Gosched()
 	}
 }
 

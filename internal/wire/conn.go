@@ -36,16 +36,15 @@ type conn struct {
 	wrote     bool  // any byte of this request has left
 	cause     atomic.Pointer[error]
 
-	// Made once, because a closure for each request would be allocated each time.
-	quiet  func() bool
-	cancel func()
+	hook  hook
+	quiet func() bool // reports whether the upstream has neither written nor closed
 }
 
 func (c *Client) newConn(socket net.Conn) *conn {
 	cn := &conn{socket: socket, settings: c.Settings, idleTimeout: c.http.Transport.IdleConnTimeout}
 	cn.in = bufio.NewReaderSize(cn, cmp.Or(c.http.ReadBufferSize, defaultBufferSize))
 	cn.out = bufio.NewWriterSize(cn, cmp.Or(c.http.WriteBufferSize, defaultBufferSize))
-	cn.cancel = cn.close
+	cn.hook.close = cn.close
 	cn.quiet = func() bool { return false }
 	if s, ok := socket.(syscall.Conn); ok {
 		if raw, err := s.SyscallConn(); err == nil {
@@ -88,15 +87,12 @@ func (c *conn) abort(cause error) {
 }
 
 // upgraded is a connection after a 101 response.
-type upgraded struct {
-	*conn
-	stop func() bool
-}
+type upgraded struct{ *conn }
 
 func (u upgraded) Read(p []byte) (int, error) { return u.in.Read(p) }
 
 func (u upgraded) Close() error {
-	u.stop()
+	u.hook.detach()
 	return u.socket.Close()
 }
 

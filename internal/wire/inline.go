@@ -59,7 +59,8 @@ func (t *Trip) maxIdle() int {
 // exchange sends the request on c and reads the response header.
 func (t *Trip) exchange(ctx context.Context, c *conn) (*http.Response, *outcome.Error) {
 	b := &t.body
-	*b = inlineBody{trip: t, conn: c, stop: context.AfterFunc(ctx, c.cancel)}
+	*b = inlineBody{trip: t, conn: c}
+	c.hook.attach(ctx, !t.Patient)
 	if timeout := t.Client.http.Transport.ResponseHeaderTimeout; timeout > 0 {
 		b.headerTimer = &headerTimer{conn: c, timeout: timeout}
 	}
@@ -68,6 +69,7 @@ func (t *Trip) exchange(ctx context.Context, c *conn) (*http.Response, *outcome.
 		_ = b.Close()
 		return nil, err
 	}
+	t.Client.Yield() // the response may be there by our next turn
 	res, answered, err := t.readHeader(c)
 	if !b.headerTimer.stop() && err == nil {
 		err = errHeaderTimeout
@@ -81,7 +83,7 @@ func (t *Trip) exchange(ctx context.Context, c *conn) (*http.Response, *outcome.
 			_ = b.Close()
 			return nil, outcome.Response(errors.New("switched protocols during the request"), true, false)
 		}
-		res.Body = upgraded{c, b.stop}
+		res.Body = upgraded{c}
 		return res, nil
 	}
 	t.Endpoint.noteKeepAlive(res.Header)
@@ -93,6 +95,7 @@ func (t *Trip) exchange(ctx context.Context, c *conn) (*http.Response, *outcome.
 	}
 	b.source, res.Body = res.Body, b
 	if encoding := res.Header["Content-Encoding"]; askGzip && len(encoding) > 0 && strings.EqualFold(encoding[0], "gzip") {
+		res.Header, t.rawHeader = res.Header.Clone(), ""
 		delete(res.Header, "Content-Encoding")
 		delete(res.Header, "Content-Length")
 		res.Body, res.ContentLength, res.Uncompressed = &gunzipBody{inlineBody: b}, -1, true
@@ -123,7 +126,7 @@ func (t *Trip) readHeader(c *conn) (res *http.Response, answered bool, err error
 			return nil, answered, err
 		}
 		answered = true
-		if res, err = http.ReadResponse(c.in, t.Request); err != nil {
+		if res, err = t.readResponse(c.in); err != nil {
 			if c.readLimit <= 0 {
 				err = errHeaderTooLarge
 			}
@@ -145,7 +148,6 @@ func (t *Trip) readHeader(c *conn) (res *http.Response, answered bool, err error
 type inlineBody struct {
 	trip        *Trip
 	conn        *conn
-	stop        func() bool // unhooks the connection from the context
 	headerTimer *headerTimer
 	upload      *upload // nil unless the request body is streamed
 	writeFailed bool
@@ -178,7 +180,7 @@ func (b *inlineBody) finish(complete bool) {
 	if b.finished.Swap(true) {
 		return
 	}
-	if b.stop() && complete && b.keepAlive && b.conn.in.Buffered() == 0 && b.uploaded() {
+	if b.conn.hook.detach() && complete && b.keepAlive && b.conn.in.Buffered() == 0 && b.uploaded() {
 		b.trip.Endpoint.putIdle(b.conn, b.trip.maxIdle())
 		return
 	}

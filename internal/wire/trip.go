@@ -47,9 +47,19 @@ type Trip struct {
 	Interim InterimWriter
 	// Fresh forbids a connection that has been used before.
 	Fresh bool
+	// Patient lets the trip take a moment to notice the end of its context, which is cheaper.
+	Patient bool
+
+	// Spare is an empty map for the response's header, or nil.
+	Spare http.Header
 
 	conn *conn // taken by Warm
 	body inlineBody
+
+	// Room for a plain response.
+	response  http.Response
+	sized     sizedBody
+	rawHeader string
 }
 
 // Warm reports whether the trip can expect to start without connecting.
@@ -59,6 +69,7 @@ func (t *Trip) Warm() bool {
 	case t.Fresh:
 		return false
 	case t.isInline():
+		t.Client.Yield()
 		t.conn = t.Endpoint.takeIdle(t.Client.Settings)
 		return t.conn != nil
 	default:
@@ -91,6 +102,17 @@ func (t *Trip) Do(ctx context.Context, gate func() bool) (res *http.Response, er
 		return nil, outcome.Response(problem, true, false)
 	}
 	return res, nil
+}
+
+// Recycle ends the use of a trip whose response has been closed, and reports whether
+// nothing else refers to it or its request. If the response's header was in Spare,
+// that is emptied, and its text is returned for ParseFields.
+func (t *Trip) Recycle() (rawHeader string, ok bool) {
+	if !t.isInline() || t.body.upload != nil || !t.body.finished.Load() { // an upgrade never finishes
+		return "", false
+	}
+	clear(t.Spare)
+	return t.rawHeader, true
 }
 
 func (t *Trip) isInline() bool {
@@ -139,7 +161,7 @@ func Validate(req *http.Request) error {
 			return fmt.Errorf("invalid header name %q", name)
 		}
 		for _, value := range values {
-			if !httpguts.ValidHeaderFieldValue(value) {
+			if !validValue(value) {
 				return fmt.Errorf("invalid value in header %q", name)
 			}
 		}

@@ -1,0 +1,141 @@
+package proxy
+
+import (
+	"net/http"
+	"sync"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wire"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/retries"
+)
+
+const (
+	statusClientClosed = 499
+
+	// A client that is still uploading completes a read well within this.
+	stalledUpload = 10 * time.Millisecond
+
+	maxRecycledFields = 64 // a map never shrinks
+)
+
+// exchange is one request and its response, with room for a first attempt.
+// Garbage is most of what a request costs, so the plainest ones are recycled.
+type exchange struct {
+	*Proxy
+	w     http.ResponseWriter
+	in    *http.Request
+	repl  *caddy.Replacer
+	facts *facts
+
+	out       http.Request
+	values    [4]string // of the headers that every request gets
+	body      *retries.Body
+	connected bool // a WebSocket by extended CONNECT
+
+	run   retries.Run
+	trip  wire.Trip
+	final *retries.Attempt
+
+	routed      bool // a handle_response route has had it
+	interimLock sync.Mutex
+}
+
+var exchanges = sync.Pool{New: func() any {
+	return &exchange{out: http.Request{Header: make(http.Header)}}
+}}
+
+// ServeHTTP proxies one request.
+func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
+	p.Client.Hold()
+	x := exchanges.Get().(*exchange)
+	x.Proxy, x.w, x.in, x.repl = p, w, r, r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer)
+	x.facts = &facts{run: &x.run}
+	defer x.close()
+	failure := x.prepare()
+	run := &x.run
+	run.Policy, run.History, run.Pool, run.Sender = p.Retries, p.History, p.Pool, x
+	run.Request, run.Body, run.Upgrade = &x.out, x.body, wire.UpgradeType(x.out.Header) != ""
+	x.facts.start = time.Now()
+	x.facts.provide(x.repl)
+	if failure == nil {
+		x.final, failure = run.Do(r.Context(), x.facts.start)
+	}
+	x.logAttempts()
+	if failure != nil {
+		return x.fail(failure, nil)
+	}
+	return x.respond(next)
+}
+
+func (x *exchange) close() {
+	x.run.Close()
+	client := x.Client
+	x.facts.duration = time.Since(x.facts.start)
+	switch {
+	case x.body == nil:
+	case x.final == nil: // the error routes may still want the body
+		x.body.Release(0)
+	case x.body.Release(stalledUpload):
+		// A handler must not leave a read behind.
+		if control := http.NewResponseController(x.w); control.SetReadDeadline(time.Now()) == nil {
+			x.body.Release(time.Second)
+		}
+	}
+	x.recycle()
+	client.Yield() // the server writes the response next
+	client.Release()
+}
+
+// recycle gives x back, unless some other goroutine or module may still have a part of it.
+func (x *exchange) recycle() {
+	if x.final == nil || x.run.Eventful() || x.routed || x.Pool.HasPlugins() || len(x.out.Header) > maxRecycledFields {
+		return
+	}
+	rawHeader, ok := x.trip.Recycle()
+	if !ok {
+		return
+	}
+	if x.facts.run = nil; rawHeader != "" {
+		x.facts.header, x.facts.rawHeader = nil, rawHeader
+	}
+	header, trip := x.out.Header, &x.trip
+	clear(header)
+	*x = exchange{out: http.Request{Header: header}, trip: wire.Trip{Spare: trip.Spare}}
+	exchanges.Put(x)
+}
+
+// handBack leaves the request as the routes that come next expect it.
+func (x *exchange) handBack() {
+	if body := x.run.HandBack(); body != nil {
+		x.in.Body = body
+		x.closeIfUploading()
+	}
+}
+
+// closeIfUploading ends an HTTP/1 connection with a response that comes before the request's end.
+// Otherwise Go's server would first discard body bytes that are on their way upstream.
+func (x *exchange) closeIfUploading() {
+	if x.body != nil && x.in.ProtoMajor == 1 && x.body.State().EndedAt.IsZero() {
+		x.w.Header().Set("Connection", "close")
+	}
+}
+
+// fail hands one of the proxy's own errors to handle_errors.
+// upstream is the header of the response that is being refused, if any.
+func (x *exchange) fail(failure *outcome.Error, upstream http.Header) error {
+	x.handBack()
+	if failure.Class == outcome.Canceled {
+		x.w.WriteHeader(statusClientClosed)
+		return nil
+	}
+	x.w.Header().Set("Proxy-Status", proxyStatus(x.Stock.ProxyStatusName, failure.Type, upstream))
+	status, overridden := x.ErrorStatus[failure.Type]
+	if !overridden {
+		status = failure.Type.Status()
+	}
+	return caddyhttp.Error(status, failure) // a status inside the error, such as request_body's 413, stands
+}
