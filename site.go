@@ -21,8 +21,9 @@ import (
 
 // site is the running form of a handler, and of any that are identical to it.
 type site struct {
-	config   string // the handler's JSON
-	namesake string // the upstream that an unnamed pool is named after
+	config   string   // the handler's JSON
+	origins  []string // the addresses and names that its upstreams come from
+	namesake string   // the upstream that an unnamed pool is named after
 	pool     upstreams.Config
 	proxy    proxy.Proxy
 	probes   healthcheck.Probes
@@ -84,6 +85,7 @@ func (s *site) provisionPool(ctx caddy.Context, h *Handler, lb *LoadBalancing, h
 		if err := b.Provision(ctx, s.proxy.Client); err != nil {
 			return fmt.Errorf("backend %q: %w", b.Name, err)
 		}
+		s.origins = append(s.origins, b.Origins()...)
 	}
 	if s.pool.Policy, err = upstreams.LoadPolicy(ctx, lb.SelectionPolicyRaw); err != nil {
 		return fmt.Errorf("lb_policy: %w", err)

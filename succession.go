@@ -17,48 +17,58 @@ func matchPredecessors(sites, old []*site) map[*site]*site {
 		if o.pool.Named {
 			byName[o.pool.Name] = o
 		}
-		for _, origin := range o.origins() {
+		for _, origin := range o.origins {
 			byOrigin[origin] = append(byOrigin[origin], o)
 		}
 	}
 	predecessors, taken := make(map[*site]*site), make(map[*site]bool)
-	mostAlike := func(s *site, sameChecks bool) (best *site) {
-		shared := make(map[*site]int)
-		for _, origin := range s.origins() {
-			for _, o := range byOrigin[origin] {
-				if taken[o] || sameChecks && !s.asksTheSameAs(o) {
-					continue
-				}
-				if shared[o]++; shared[o] > shared[best] {
-					best = o
-				}
-			}
-		}
-		return best
-	}
-	for _, find := range []func(*site) *site{
-		func(s *site) *site { return byName[s.pool.Name] },
-		func(s *site) *site { return byConfig[s.config] },
-		func(s *site) *site { return mostAlike(s, true) },
-		func(s *site) *site { return mostAlike(s, false) },
-	} {
-		for _, s := range sites {
-			if predecessors[s] != nil {
-				continue
-			}
+	unmatched := slices.Clone(sites)
+	match := func(find func(*site) *site) {
+		unmatched = slices.DeleteFunc(unmatched, func(s *site) bool {
 			if o := find(s); o != nil && !taken[o] {
 				predecessors[s], taken[o] = o, true
 			}
-		}
+			return predecessors[s] != nil
+		})
 	}
+	match(func(s *site) *site { return byName[s.pool.Name] })
+	match(func(s *site) *site { return byConfig[s.config] })
+
+	// Those with the closest likeness choose first.
+	likeness := make(map[*site]float64)
+	for _, s := range unmatched {
+		_, likeness[s] = s.mostAlike(byOrigin, taken)
+	}
+	slices.SortStableFunc(unmatched, func(a, b *site) int { return cmp.Compare(likeness[b], likeness[a]) })
+	match(func(s *site) *site {
+		o, _ := s.mostAlike(byOrigin, taken)
+		return o
+	})
 	return predecessors
 }
 
-func (s *site) origins() (origins []string) {
-	for _, b := range s.pool.Backends {
-		origins = append(origins, b.Origins()...)
+// mostAlike finds the old site with the largest share of upstreams in common, preferring one with the same checks.
+func (s *site) mostAlike(byOrigin map[string][]*site, taken map[*site]bool) (best *site, likeness float64) {
+	shared := make(map[*site]float64)
+	for _, origin := range s.origins {
+		for _, o := range byOrigin[origin] {
+			if taken[o] {
+				continue
+			}
+			shared[o]++
+			score := shared[o] / float64(max(len(s.origins), len(o.origins)))
+			if s.asksTheSameAs(o) {
+				score++
+			}
+			if score > likeness {
+				best, likeness = o, score
+			}
+			if score == 2 {
+				return best, likeness
+			}
+		}
 	}
-	return origins
+	return best, likeness
 }
 
 func (s *site) asksTheSameAs(other *site) bool {
@@ -71,7 +81,7 @@ func (s *site) asksTheSameAs(other *site) bool {
 func nameSites(sites []*site, predecessors map[*site]*site, taken map[string]bool) {
 	unnamed := slices.DeleteFunc(slices.Clone(sites), func(s *site) bool { return s.pool.Named })
 	for _, s := range unnamed {
-		if o := predecessors[s]; o != nil && !o.pool.Named && !taken[o.pool.Name] && slices.Contains(s.origins(), o.namesake) {
+		if o := predecessors[s]; o != nil && !o.pool.Named && !taken[o.pool.Name] && slices.Contains(s.origins, o.namesake) {
 			s.pool.Name, s.namesake, taken[o.pool.Name] = o.pool.Name, o.namesake, true
 		}
 	}
@@ -82,7 +92,7 @@ func nameSites(sites []*site, predecessors map[*site]*site, taken map[string]boo
 		if s.pool.Name != "" {
 			continue
 		}
-		s.namesake = cmp.Or(s.origins()...)
+		s.namesake = cmp.Or(s.origins...)
 		base := cmp.Or(pathSafe(s.namesake), "pool")
 		for s.pool.Name = base; taken[s.pool.Name]; {
 			numbers[base]++

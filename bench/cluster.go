@@ -47,7 +47,7 @@ type node struct {
 func newCluster() *cluster {
 	c := &cluster{posts: make(map[string]int)}
 	for range 3 {
-		n := &node{cluster: c, address: freeAddress()}
+		n := &node{cluster: c, address: mock.FreeAddress()}
 		n.start()
 		c.nodes = append(c.nodes, n)
 	}

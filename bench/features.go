@@ -72,13 +72,13 @@ func features() {
 
 // serve runs an upstream until the benchmark ends.
 func serve(handler http.Handler) string {
-	listener := must(net.Listen("tcp", freeAddress()))
+	listener := must(net.Listen("tcp", mock.FreeAddress()))
 	go func() { _ = http.Serve(listener, handler) }()
 	return listener.Addr().String()
 }
 
 func startGRPC() string {
-	listener, server := must(net.Listen("tcp", freeAddress())), grpc.NewServer()
+	listener, server := must(net.Listen("tcp", mock.FreeAddress())), grpc.NewServer()
 	grpc_health_v1.RegisterHealthServer(server, health.NewServer())
 	go func() { _ = server.Serve(listener) }()
 	return listener.Addr().String()

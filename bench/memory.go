@@ -50,7 +50,7 @@ func memory() {
 		}))
 	}
 
-	holding := ours + " " + freeAddress() + " {\nhealth_check connect\nlb_try_duration 1m\n}"
+	holding := ours + " " + mock.FreeAddress() + " {\nhealth_check connect\nlb_try_duration 1m\n}"
 	var next string
 	held := added(startCaddy(ours, holding), func(p *process) {
 		defer send(p, 10_000, "GET / HTTP/1.1\r\nHost: bench\r\n\r\n", "held_requests{[^}]*}", 10_000)()

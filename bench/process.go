@@ -10,9 +10,10 @@ import (
 	"strconv"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"syscall"
 	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/mock"
 )
 
 // process is a server that the benchmark has started.
@@ -26,19 +27,7 @@ type process struct {
 var (
 	startedLock sync.Mutex
 	started     []*process
-	lastPort    atomic.Int32
 )
-
-// freeAddress stays below the ephemeral ports, so that a restarting upstream gets its own back.
-func freeAddress() string {
-	for {
-		address := fmt.Sprint("127.0.0.1:", 21000+lastPort.Add(1))
-		if listener, err := net.Listen("tcp", address); err == nil {
-			check(listener.Close())
-			return address
-		}
-	}
-}
 
 func writeFile(pattern, content string) string {
 	f := must(os.CreateTemp(workDir, pattern))
@@ -114,7 +103,7 @@ func port(address string) string { return address[strings.LastIndex(address, ":"
 
 // startCaddy serves one site with the given directives.
 func startCaddy(name, directives string) *process {
-	address, admin := freeAddress(), freeAddress()
+	address, admin := mock.FreeAddress(), mock.FreeAddress()
 	config := writeFile("Caddyfile", caddyfile(admin, port(address)+" {\n"+directives+"\n}"))
 	p := start(name, address, proxyCore, *caddy, "run", "--adapter", "caddyfile", "--config", config)
 	p.admin = admin
@@ -132,14 +121,14 @@ fastcgi_temp_path %[1]s; uwsgi_temp_path %[1]s; scgi_temp_path %[1]s;
 }
 
 func startNginxProxy(upstream, location string) *process {
-	address := freeAddress()
+	address := mock.FreeAddress()
 	return startNginx("nginx", address, proxyCore, fmt.Sprintf(`upstream pool { %s keepalive 1024; keepalive_requests 100000000; }
 server { listen %s backlog=4096; location / { proxy_pass http://pool; proxy_http_version 1.1; proxy_set_header Connection "";
 proxy_set_header Host $host; proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for; %s } }`, upstream, address, location))
 }
 
 func startHAProxy(backend string) *process {
-	address := freeAddress()
+	address := mock.FreeAddress()
 	config := writeFile("haproxy", fmt.Sprintf(`global
 	maxconn 4096
 	nbthread 1
@@ -159,7 +148,7 @@ listen pool
 
 // startTraefik takes the TOML of its dynamic config, which must define the router's service, "pool".
 func startTraefik(dynamic string, flags ...string) *process {
-	address := freeAddress()
+	address := mock.FreeAddress()
 	config := writeFile("traefik*.toml", "[http.routers.all]\nrule = \"PathPrefix(`/`)\"\nservice = \"pool\"\n"+dynamic)
 	return start("Traefik", address, proxyCore, append([]string{
 		"traefik", "--global.checkNewVersion=false", "--global.sendAnonymousUsage=false",

@@ -8,6 +8,8 @@ import (
 	"os/exec"
 	"strings"
 	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/mock"
 )
 
 // loopbackHosts is n addresses with the same port.
@@ -19,7 +21,7 @@ func loopbackHosts(n int, port string) (addresses []string) {
 }
 
 func scale() {
-	many := loopbackHosts(1000, port(freeAddress()))
+	many := loopbackHosts(1000, port(mock.FreeAddress()))
 	o := startOrigin(many...)
 	printHeading("Case", "Result")
 

@@ -11,6 +11,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/mock"
 )
 
 const ours, stock = "resilient_proxy", "reverse_proxy"
@@ -31,14 +33,14 @@ type origin struct{ plain, secure, h2c []string }
 
 func startOrigin(extra ...string) (o origin) {
 	for range 3 {
-		o.plain, o.secure, o.h2c = append(o.plain, freeAddress()), append(o.secure, freeAddress()), append(o.h2c, freeAddress())
+		o.plain, o.secure, o.h2c = append(o.plain, mock.FreeAddress()), append(o.secure, mock.FreeAddress()), append(o.h2c, mock.FreeAddress())
 	}
 	for path, size := range bodySizes {
 		check(os.WriteFile(filepath.Join(workDir, path), []byte(strings.Repeat("x", size)), 0o644))
 	}
 	certificate, key := certificateFiles()
 	listen := each("listen $item backlog=4096;", append(extra, o.plain...)) + each("listen $item ssl;", o.secure) + each("listen $item http2;", o.h2c)
-	startNginx("origin", o.plain[2], loadCore, fmt.Sprintf(`sendfile on; open_file_cache max=10; server { %s root %s;
+	startNginx("origin", o.plain[2], loadCore, fmt.Sprintf(`sendfile on; tcp_nopush on; open_file_cache max=10; server { %s root %s;
 ssl_certificate %s; ssl_certificate_key %s; location = /post { return 200 "%s"; } }`, listen, workDir, certificate, key, strings.Repeat("x", 1<<10)))
 	return o
 }

@@ -112,12 +112,24 @@ func (c *Config) Validate() error {
 	case asksHTTP && a.Type != "" && a.Type != HTTP:
 		return fmt.Errorf("health_check %s has no use for health_uri, health_method, health_request_body, health_status, "+
 			"health_body or health_follow_redirects: expected health_check http, or none of them", a.Type)
-	case a.Interval < 0 || a.Timeout < 0 || r.Interval < 0:
-		return errors.New("health_interval, health_timeout and ready_interval: expected a positive duration")
+	case a.Interval < 0:
+		return errors.New("health_interval: expected a positive duration")
+	case a.Timeout < 0:
+		return errors.New("health_timeout: expected a positive duration")
+	case r.Interval < 0:
+		return errors.New("ready_interval: expected a positive duration")
 	case a.Port < 0 || a.Port > 65535:
 		return fmt.Errorf("health_port: expected a port from 1 to 65535, got %d", a.Port)
 	case r.Interval != 0 && r.URI == "":
 		return errors.New("ready_interval has no probe to apply to: expected ready_uri beside it")
+	}
+	if _, err := regexp.Compile(a.ExpectBody); err != nil {
+		return fmt.Errorf("health_body: expected a regular expression: %w", err)
+	}
+	for option, uri := range map[string]string{"health_uri": a.URI, "ready_uri": r.URI} {
+		if _, err := url.Parse(uri); err != nil {
+			return fmt.Errorf("%s: expected a path and a query: %w", option, err)
+		}
 	}
 	return nil
 }
@@ -125,7 +137,7 @@ func (c *Config) Validate() error {
 // Probes is a handler's provisioned checks, by upstreams.Check. Those that are off are nil.
 type Probes [2]*Probe
 
-// Provision prepares the probes, and sends none. They must be released.
+// Provision prepares the probes of a valid Config, and sends none. They must be released.
 func (c *Config) Provision(ctx caddy.Context, traffic *wire.Client) (probes Probes, err error) {
 	a, r := c.active(), c.readiness()
 	base := Probe{
@@ -146,16 +158,12 @@ func (c *Config) Provision(ctx caddy.Context, traffic *wire.Client) (probes Prob
 		base.port = 0
 	}
 	if base.kind != "" {
-		if probes[upstreams.Liveness], err = a.liveness(base); err != nil {
-			return Probes{}, err
-		}
+		probes[upstreams.Liveness] = a.liveness(base)
 	}
 	if r.URI != "" {
 		ready := base
 		ready.check, ready.kind, ready.interval = upstreams.Readiness, "ready_uri", cmp.Or(time.Duration(r.Interval), time.Second)
-		if ready.uri, err = url.Parse(r.URI); err != nil {
-			return Probes{}, fmt.Errorf("ready_uri: %w", err)
-		}
+		ready.uri, _ = url.Parse(r.URI)
 		ready.question = question(Active{Scheme: base.scheme, ActiveHealthChecks: reverseproxy.ActiveHealthChecks{
 			URI: r.URI, Upstream: a.Upstream, Port: a.Port, Headers: a.Headers,
 		}})
@@ -169,23 +177,19 @@ func (c *Config) Provision(ctx caddy.Context, traffic *wire.Client) (probes Prob
 	return probes, err
 }
 
-func (a *Active) liveness(p Probe) (_ *Probe, err error) {
+func (a *Active) liveness(p Probe) *Probe {
 	p.interval = cmp.Or(time.Duration(a.Interval), p.interval)
 	p.fails, p.passes = max(a.Fails, 1), max(a.Passes, 1)
 	p.method, p.body, p.service = cmp.Or(a.Method, p.method), a.Body, a.GRPCService
 	p.status, p.followRedirects, p.maxBody = a.ExpectStatus, a.FollowRedirects, a.MaxSize
 	p.uri, p.question = &url.URL{Path: a.Path}, question(*a)
 	if a.URI != "" {
-		if p.uri, err = url.Parse(a.URI); err != nil {
-			return nil, fmt.Errorf("health_uri: %w", err)
-		}
+		p.uri, _ = url.Parse(a.URI)
 	}
 	if a.ExpectBody != "" {
-		if p.pattern, err = regexp.Compile(a.ExpectBody); err != nil {
-			return nil, fmt.Errorf("health_body: %w", err)
-		}
+		p.pattern = regexp.MustCompile(a.ExpectBody)
 	}
-	return &p, nil
+	return &p
 }
 
 // question leaves out the settings that only say how often and how patiently to ask.

@@ -25,8 +25,8 @@ func (w Work) Idle() bool { return w == Work{} }
 
 func (h *Host) work() Work { return Work{h.inFlight, len(h.streams)} }
 
-// canonicalAddress is equal for two spellings of one address, as a Caddyfile or a person gives it.
-func canonicalAddress(address string) string {
+// CanonicalAddress is equal for two spellings of one address, as a Caddyfile or a person gives it.
+func CanonicalAddress(address string) string {
 	port := uint(80)
 	if scheme, rest, ok := strings.Cut(address, "://"); ok {
 		if address = strings.TrimSuffix(rest, "/"); scheme == "https" {
@@ -45,7 +45,7 @@ func canonicalAddress(address string) string {
 
 // with calls change on each host at the address, and reports their work and whether there are any.
 func (p *Pool) with(address string, change func(*Host)) (work Work, found bool) {
-	address = canonicalAddress(address)
+	address = CanonicalAddress(address)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, h := range p.hosts {

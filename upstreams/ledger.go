@@ -61,7 +61,7 @@ func (p *Pool) list(address string, v *view, memory Memory) (*Host, error) {
 
 func (p *Pool) newHost(address string, endpoint *wire.Endpoint, perRequest bool, memory Memory) *Host {
 	now := time.Now()
-	h := &Host{Address: address, Endpoint: endpoint, canonical: canonicalAddress(address), perRequest: perRequest, stats: new(Stats), since: now}
+	h := &Host{Address: address, Endpoint: endpoint, canonical: CanonicalAddress(address), perRequest: perRequest, stats: new(Stats), since: now}
 	if perRequest {
 		if p.perRequestStats == nil {
 			p.perRequestStats = new(Stats)

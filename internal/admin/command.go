@@ -33,8 +33,7 @@ func init() {
 		Short: "Shows resilient_proxy's upstreams, and drains and resumes them",
 		Long: `Works on a running Caddy, through its admin API.
 
-The exit code is 0 on success, 2 if a drain's --wait ran out with work
-still on the upstream, and 1 for any other failure.`,
+The exit code is 0 on success, 2 if --wait ran out, and 1 for any other failure.`,
 		CobraFunc: addCommands,
 	})
 }
@@ -67,6 +66,7 @@ func addCommands(parent *cobra.Command) {
 		cmd.Flags().Bool("json", false, "Print JSON")
 	}
 	drain.Flags().Duration("wait", 0, "Wait up to this long for its requests and streams to end")
+	resume.Flags().Duration("wait", 0, "Wait up to this long for it to be healthy")
 	page := add("page", "Serves the status page to a browser on this machine", cobra.NoArgs, session.page)
 	page.Flags().Int("port", 0, "The loopback port to serve it on, if not any free one")
 }
@@ -133,10 +133,32 @@ func (s session) act(action string) (status drainStatus, err error) {
 
 func (s session) resume() (int, error) {
 	status, err := s.act("resume")
+	wait := s.Duration("wait")
+	for deadline := time.Now().Add(wait); err == nil && s.Changed("wait"); time.Sleep(progressPollInterval) {
+		var problem string
+		if problem, err = s.whyUnhealthy(status); problem == "" {
+			break
+		} else if time.Now().After(deadline) {
+			return exitTimedOut, fmt.Errorf("%s is resumed, but after %v it is still %s", status.Upstream, wait, problem)
+		}
+	}
 	if err == nil {
 		err = s.report(status, "resumed")
 	}
 	return exitCode(err), err
+}
+
+// whyUnhealthy returns the upstream's state in a pool where it is not healthy, or "".
+func (s session) whyUnhealthy(status drainStatus) (string, error) {
+	pools, _, err := s.pools(s.String("pool"))
+	for _, p := range pools {
+		for u := range p.Upstreams {
+			if u.State != upstreams.Healthy && upstreams.CanonicalAddress(u.Address) == upstreams.CanonicalAddress(status.Upstream) {
+				return fmt.Sprintf("%s (%s)", u.State, u.Reason), nil
+			}
+		}
+	}
+	return "", err
 }
 
 func (s session) drain() (int, error) {

@@ -2,11 +2,32 @@
 package mock
 
 import (
+	"crypto/tls"
+	"fmt"
 	"net"
 	"net/http"
+	"os"
+	"sync/atomic"
+	"time"
 
 	"github.com/coder/websocket"
 )
+
+var portsTaken atomic.Int32
+
+// FreeAddress returns a loopback address that nothing listens on. It is below the
+// ephemeral ports and is not given out twice, so a server can stop and come back on it.
+func FreeAddress() string {
+	for {
+		address := fmt.Sprint("127.0.0.1:", 12000+(os.Getpid()*1009+int(portsTaken.Add(1)))%20000)
+		// Listening to find out would not do: a child process forked meanwhile would hold the port.
+		conn, err := net.DialTimeout("tcp", address, time.Second)
+		if err != nil {
+			return address
+		}
+		_ = conn.Close()
+	}
+}
 
 // Zeros is an endless body.
 type Zeros struct{}
@@ -16,11 +37,14 @@ func (Zeros) Read(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// Reset ends an HTTP/1 request's connection with a TCP reset.
+// Reset ends an HTTP/1 request's connection, or an HTTP/2 request's stream, with a reset.
 func Reset(w http.ResponseWriter) {
 	conn, _, err := http.NewResponseController(w).Hijack()
 	if err != nil {
 		panic(http.ErrAbortHandler)
+	}
+	if secure, ok := conn.(*tls.Conn); ok {
+		conn = secure.NetConn()
 	}
 	if tcp, ok := conn.(*net.TCPConn); ok {
 		_ = tcp.SetLinger(0)

@@ -105,6 +105,8 @@ func (x *exchange) prepareBody() *outcome.Error {
 		if length, trailer, whole := x.body.Buffer(x.requestBuffers); whole && (len(trailer) == 0 || x.needsLength) {
 			out.ContentLength, out.TransferEncoding = length, nil
 			out.Header["Content-Length"] = []string{strconv.FormatInt(length, 10)}
+		} else if whole {
+			out.Trailer = trailer.Clone()
 		}
 	case !expectsContinue(x.in):
 		x.body.TakeIfSmall()

@@ -98,7 +98,7 @@ func newHTTPClient(ctx caddy.Context, settings string, adjust func(*reverseproxy
 	c.inline = canPeek && !c.proxied && t.TLS == nil && !c.speaks("h2c") && !c.speaks("3") && t.ProxyProtocol == "" &&
 		t.MaxConnsPerHost == 0 && t.KeepAlive.MaxIdleConns == 0 && t.ExpectContinueTimeout == 0
 	c.dial = dialPinned(t.Transport.DialContext)
-	t.Transport.DialContext = dialNotifying(c.dial)
+	t.Transport.DialContext = dialWatched(c.dial)
 	c.proxyFor = t.Transport.Proxy
 	t.Transport.Proxy = c.vetoResend
 	c.Hold()

@@ -33,6 +33,7 @@ type conn struct {
 	reused      bool
 
 	readLimit int64 // bytes that may still be read
+	readErr   error // sticky, since bufio drops an error that follows part of a line
 	wrote     bool  // any byte of this request has left
 	cause     atomic.Pointer[error]
 
@@ -57,8 +58,11 @@ func (c *Client) newConn(socket net.Conn) *conn {
 }
 
 func (c *conn) Read(p []byte) (int, error) {
-	if c.readLimit <= 0 {
-		return 0, errHeaderTooLarge
+	if c.readErr == nil && c.readLimit <= 0 {
+		c.readErr = errHeaderTooLarge
+	}
+	if c.readErr != nil {
+		return 0, c.readErr
 	}
 	n, err := c.socket.Read(p[:min(int64(len(p)), c.readLimit)])
 	c.readLimit -= int64(n)
@@ -66,6 +70,7 @@ func (c *conn) Read(p []byte) (int, error) {
 		if cause := c.cause.Load(); cause != nil {
 			err = *cause
 		}
+		c.readErr = err
 	}
 	return n, err
 }

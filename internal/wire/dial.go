@@ -4,7 +4,6 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
-	"io"
 	"net"
 	"net/http"
 	"net/url"
@@ -39,33 +38,6 @@ func dialPinned(dial dialFunc) dialFunc {
 		return conn, err
 	}
 }
-
-// notifyingConn ends the body that is being sent on it when it is closed.
-// Otherwise net/http reports a broken connection only at the client's next byte.
-type notifyingConn struct {
-	net.Conn
-	body atomic.Pointer[io.Closer]
-}
-
-func dialNotifying(dial dialFunc) dialFunc {
-	return func(ctx context.Context, network, address string) (net.Conn, error) {
-		conn, err := dial(ctx, network, address)
-		if err != nil {
-			return nil, err
-		}
-		return &notifyingConn{Conn: conn}, nil
-	}
-}
-
-func (c *notifyingConn) Close() error {
-	err := c.Conn.Close()
-	if body := c.body.Load(); body != nil {
-		_ = (*body).Close()
-	}
-	return err
-}
-
-func (c *notifyingConn) CloseWrite() error { return CloseWrite(c.Conn) }
 
 // connect opens a connection with the transport's dialer and nothing more.
 func (c *Client) connect(ctx context.Context, e *Endpoint) (net.Conn, *outcome.Error) {

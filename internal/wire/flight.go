@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"net/http/httptrace"
 	"net/textproto"
+	"os"
 	"sync"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
@@ -19,6 +20,7 @@ import (
 var (
 	errClosedOnReuse = errors.New("the upstream closed a reused connection without answering")
 	errRefusedStream = errors.New("the upstream refused the stream")
+	errCannotUpgrade = errors.New("only an HTTP/1.1 connection can be upgraded")
 	errRetired       = errors.New("the connection was retired before use")
 )
 
@@ -76,6 +78,8 @@ func (f *flight) gotConn(info httptrace.GotConnInfo) {
 	f.multiplexed = c.speaks("3") || isTLS && secure.ConnectionState().NegotiatedProtocol == "h2" || !isTLS && c.speaks("h2c")
 	switch {
 	case f.stopped != nil:
+	case f.multiplexed && UpgradeType(f.trip.Request.Header) != "":
+		f.stopped = errCannotUpgrade
 	case f.gate != nil && !f.gate():
 		f.stopped = outcome.ErrOvertaken
 	case f.multiplexed && previous == info.Conn:
@@ -98,10 +102,7 @@ func (f *flight) gotConn(info httptrace.GotConnInfo) {
 }
 
 func (f *flight) endBodyWith(conn net.Conn) {
-	if secure, ok := conn.(*tls.Conn); ok {
-		conn = secure.NetConn()
-	}
-	if socket, ok := conn.(*notifyingConn); ok {
+	if socket := socketUnder(conn); socket != nil {
 		body := new(f.body)
 		socket.body.Store(body)
 		context.AfterFunc(f.Context, func() { socket.body.CompareAndSwap(body, nil) })
@@ -172,12 +173,17 @@ func (f *flight) land(err error) (failure *outcome.Error, again bool) {
 	switch {
 	case errors.Is(f.stopped, outcome.ErrOvertaken):
 		return overtaken(), false
+	case errors.Is(f.stopped, errCannotUpgrade):
+		return &outcome.Error{Class: outcome.BadRequest, Type: outcome.ProtocolError, Err: f.stopped}, false
 	case f.stopped != nil:
 		unsent.Type, unsent.Err = outcome.ConnectionRefused, f.stopped
 		return unsent, errors.Is(f.stopped, errRetired)
 	case isRefusal: // FastCGI's 400 and 411
 		return outcome.Invalid(err), false
 	case f.sent || f.answered:
+		if socket := socketUnder(f.conn); socket != nil && socket.timedOut.Load() {
+			err = os.ErrDeadlineExceeded
+		}
 		return outcome.Response(err, f.answered, f.reused && !f.multiplexed), false
 	case isDialError(err) || f.conn == nil && (f.asked || f.trip.Client.http != nil):
 		return f.connectError(err, f.trip.Client.usesTLS(f.endpoint)), false

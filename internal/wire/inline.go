@@ -127,14 +127,14 @@ func (t *Trip) readHeader(c *conn) (res *http.Response, answered bool, err error
 		}
 		answered = true
 		if res, err = t.readResponse(c.in); err != nil {
-			if c.readLimit <= 0 {
-				err = errHeaderTooLarge
+			if c.readErr != nil && !errors.Is(c.readErr, io.EOF) {
+				err = c.readErr
 			}
 			return nil, true, err
 		}
 		if res.StatusCode/100 != 1 || res.StatusCode == http.StatusSwitchingProtocols {
 			c.readLimit = unlimited
-			res.Close = res.Close || res.StatusCode < 100 || res.ProtoMajor != 1
+			res.Close = res.Close || c.readErr != nil || res.StatusCode < 100 || res.ProtoMajor != 1
 			return res, true, nil
 		}
 		if t.Interim != nil {

@@ -1,0 +1,87 @@
+package caddytest
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+)
+
+func init() {
+	for _, namespace := range []string{"transport", "selection_policies", "upstreams", "circuit_breakers"} {
+		caddy.RegisterModule(&plugin{id: caddy.ModuleID("http.reverse_proxy." + namespace + ".test")})
+	}
+}
+
+// plugin is another author's transport, selector, source and circuit breaker.
+type plugin struct {
+	id     caddy.ModuleID
+	broken atomic.Bool
+}
+
+func (p *plugin) CaddyModule() caddy.ModuleInfo {
+	return caddy.ModuleInfo{ID: p.id, New: func() caddy.Module { return &plugin{id: p.id} }}
+}
+
+func (*plugin) RoundTrip(r *http.Request) (*http.Response, error) {
+	info, _ := reverseproxy.GetDialInfo(r.Context())
+	switch info.Host {
+	case "refuses":
+		return nil, reverseproxy.NewDialError(errors.New("no"))
+	case "fails":
+		return nil, errors.New("who knows what was sent")
+	}
+	status := 200
+	if info.Host == "burns" {
+		status = 500
+	}
+	return &http.Response{StatusCode: status, Proto: "TEST/7.1", ProtoMajor: 7, ProtoMinor: 1, Header: http.Header{}, ContentLength: -1,
+		Body: io.NopCloser(strings.NewReader(info.Host))}, nil
+}
+
+func (*plugin) Select(pool reverseproxy.UpstreamPool, _ *http.Request, w http.ResponseWriter) *reverseproxy.Upstream {
+	last := pool[len(pool)-1]
+	w.Header().Add("X-Chosen", fmt.Sprint(last.Dial, " ", last.Available()))
+	return last
+}
+
+func (*plugin) GetUpstreams(r *http.Request) (found []*reverseproxy.Upstream, _ error) {
+	for _, host := range r.Header["X-Host"] {
+		found = append(found, &reverseproxy.Upstream{Dial: host + ":1"})
+	}
+	if found == nil {
+		return nil, errors.New("no hosts")
+	}
+	return found, nil
+}
+
+func (p *plugin) OK() bool                                 { return !p.broken.Load() }
+func (p *plugin) RecordMetric(status int, _ time.Duration) { p.broken.Store(status == 500) }
+
+func TestOtherPluginsModulesWorkFromRenamedJSON(t *testing.T) {
+	t.Parallel()
+	c := startCaddy(t, "respond ok")
+	c.loadAndSettle("application/json", fmt.Sprintf(`{"admin": {"listen": %q, "config": {"persist": false}}, "apps": {"http": {"servers": {"s": {"listen": [%q], "routes": [{"handle": [{
+		"handler": "resilient_proxy",
+		"upstreams": [{"dial": "static:1"}],
+		"transport": {"protocol": "test"},
+		"dynamic_upstreams": {"source": "test"},
+		"circuit_breaker": {"type": "test"},
+		"load_balancing": {"selection_policy": {"policy": "test"}}
+	}]}]}}}}}`, c.admin, c.address))
+
+	r := c.do("POST", "/", "pay", "X-Host: good", "X-Host: refuses").expect(t, 200, "good")
+	equal(t, "headers", fmt.Sprint(r.header["X-Chosen"], r.header["Via"]), "[good:1 true] [TEST/7.1 Caddy]")
+	c.do("POST", "/", "pay", "X-Host: good", "X-Host: fails").expect(t, 502)
+	c.get("/", "X-Host: other", "X-Host: fails").expect(t, 200, "other")
+	c.get("/").expect(t, 200, "static")
+	c.get("/", "X-Host: burns").expect(t, 500)
+	c.get("/").expectError(t, 503, "destination_unavailable")
+}

@@ -1,0 +1,134 @@
+package retries
+
+import (
+	"context"
+	"io"
+	"net/http"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
+)
+
+// alwaysBusy answers each attempt with 503, at once, and notes when.
+type alwaysBusy struct {
+	header http.Header
+	times  []time.Time
+}
+
+func (*alwaysBusy) Focus(*Attempt) {}
+func (*alwaysBusy) Log(*Attempt)   {}
+func (*alwaysBusy) Warm() bool     { return true }
+
+func (s *alwaysBusy) Prepare(a *Attempt) (Trip, *outcome.Error) {
+	a.Request = &http.Request{Method: http.MethodGet}
+	return s, nil
+}
+
+func (s *alwaysBusy) Do(context.Context, func() bool) (*http.Response, *outcome.Error) {
+	s.times = append(s.times, time.Now())
+	return &http.Response{StatusCode: http.StatusServiceUnavailable, Header: s.header, Body: http.NoBody}, nil
+}
+
+func TestWaitsBetweenAttempts(t *testing.T) {
+	const ms = time.Millisecond
+	on503 := Config{On: []string{"503"}}
+	for name, test := range map[string]struct {
+		policy     Policy
+		upstreams  int
+		retryAfter string
+		want       [][2]time.Duration // the bounds of each wait
+	}{
+		"untried first, with no wait": {Policy{Config: on503, MaxRetries: new(3)}, 3, "", [][2]time.Duration{{0, 0}, {0, 0}, {25 * ms, 38 * ms}}},
+		"doubling up to max": {
+			Policy{Config: Config{On: on503.On, BackoffBase: caddy.Duration(100 * ms), BackoffMax: caddy.Duration(600 * ms)}, MaxRetries: new(4)},
+			1, "", [][2]time.Duration{{100 * ms, 150 * ms}, {200 * ms, 300 * ms}, {400 * ms, 600 * ms}, {400 * ms, 600 * ms}},
+		},
+		"lb_try_interval":            {Policy{Config: on503, MaxRetries: new(2), TryInterval: 70 * ms}, 1, "", [][2]time.Duration{{70 * ms, 70 * ms}, {70 * ms, 70 * ms}}},
+		"once by default":            {Policy{Config: on503}, 1, "", [][2]time.Duration{{25 * ms, 38 * ms}}},
+		"no return without options":  {Policy{}, 1, "", nil},
+		"Retry-After lengthens":      {Policy{Config: on503}, 1, "1", [][2]time.Duration{{time.Second, time.Second}}},
+		"a long Retry-After ends it": {Policy{Config: on503, MaxRetries: new(5)}, 2, "Fri, 01 Jan 2100 00:00:00 GMT", [][2]time.Duration{{0, 0}}},
+		"until the window ends": {
+			Policy{Config: on503, TryDuration: time.Second, TryInterval: 400 * ms}, 1, "", [][2]time.Duration{{400 * ms, 400 * ms}, {400 * ms, 400 * ms}, {200 * ms, 200 * ms}},
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				if err := test.policy.Provision(); err != nil {
+					t.Fatal(err)
+				}
+				s := &alwaysBusy{header: http.Header{"Retry-After": {test.retryAfter}}}
+				run := Run{Policy: &test.policy, History: NewHistory(), Pool: newPool(t, upstreams.Config{}, test.upstreams), Sender: s, Request: &http.Request{Method: http.MethodGet}}
+				defer run.Close()
+				if _, err := run.Do(t.Context(), time.Now()); err != nil || len(s.times) != len(test.want)+1 {
+					t.Fatalf("got %v and %v, want a response after %d waits", &run, err, len(test.want))
+				}
+				for i, bounds := range test.want {
+					if wait := s.times[i+1].Sub(s.times[i]); wait < bounds[0] || wait > bounds[1] {
+						t.Errorf("wait %d: got %v, want %v", i, wait, bounds)
+					}
+				}
+			})
+		})
+	}
+}
+
+func TestBudgetFollowsTheLastTenSeconds(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		history, policy := NewHistory(), &Policy{percent: 20, perSecond: 1}
+		expect := func(want int) {
+			t.Helper()
+			got := 0
+			for ; history.spend(policy) != nil; got++ {
+			}
+			if got != want {
+				t.Errorf("got %d repeats, want %d", got, want)
+			}
+		}
+		for range 100 {
+			history.noteRequest(time.Now())
+		}
+		expect(30)
+		time.Sleep(9 * time.Second)
+		expect(0)
+		time.Sleep(time.Second)
+		expect(10)
+	})
+}
+
+func TestHedgeDelayIgnoresStalls(t *testing.T) {
+	history := NewHistory()
+	for n := range 1000 {
+		if n%20 == 0 {
+			history.noteLatency(time.Second)
+		}
+		history.noteLatency(10 * time.Millisecond)
+	}
+	if got := history.hedgeDelay(); got != 20*time.Millisecond {
+		t.Errorf("got %v, want 20ms", got)
+	}
+}
+
+func TestBodyPastTheProcessCapStreamsAndIsNotReplayed(t *testing.T) {
+	const size = 500 << 10
+	if !reserve(MaxRecorded - size - 100) {
+		t.Fatal("the cap is already in use")
+	}
+	defer recorded.Add(size + 100 - MaxRecorded)
+	policy, content := &Policy{bufferLimit: defaultBuffer}, strings.Repeat("x", size)
+	for _, wantReplayable := range []bool{true, false} {
+		b := policy.NewBody(&http.Request{Body: io.NopCloser(strings.NewReader(content))}, size)
+		defer b.Release(0)
+		b.record()
+		source, _ := b.Open(nil)
+		if got, err := io.ReadAll(source); string(got) != content || b.State().replayable != wantReplayable || Recorded() > MaxRecorded {
+			t.Errorf("read %d bytes (%v), replayable %v, %d recorded", len(got), err, b.State().replayable, Recorded())
+		}
+	}
+}
