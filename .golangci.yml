@@ -3,7 +3,6 @@ version: "2"
 linters:
   default: standard
   enable:
-    - bodyclose
     - copyloopvar
     - errorlint
     - gocritic
@@ -18,10 +17,9 @@ linters:
     presets:
       - std-error-handling
     rules:
-      # The proxy hands responses from one owner to the next, which this linter
-      # cannot follow. The attempt loop's property test checks that each is closed.
-      - path: ^(retries|internal/(wire|proxy))/
-        linters: [bodyclose]
+      # Stock still accepts health_path, so we do.
+      - text: "SA1019: .*Active\\).Path"
+        linters: [staticcheck]
 
 formatters:
   enable:

@@ -140,7 +140,7 @@ func grpcLoad(p *process, length time.Duration) sample {
 
 func openWebSockets(p *process, n int) (conns []*websocket.Conn, closeAll func()) {
 	for range n {
-		conn, _, err := websocket.Dial(context.Background(), "ws://"+p.address, nil) //nolint:bodyclose // the library owns it
+		conn, _, err := websocket.Dial(context.Background(), "ws://"+p.address, nil)
 		check(err)
 		check(echo(conn))
 		conns = append(conns, conn)

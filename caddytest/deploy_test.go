@@ -57,7 +57,8 @@ func TestRollingDeployFailsNoRequest(t *testing.T) {
 	hook := writeFile(t, "restart", fmt.Sprintf("#!/bin/sh\nexec %s -fsS \"http://%s/?$1\"\n", needs(t, "curl"), restarter))
 	check(os.Chmod(hook, 0o700))
 	deploy := exec.Command("sh", append([]string{"../examples/rolling-deploy.sh", hook}, addresses...)...)
-	deploy.Env = append(command(t, "caddy").Env, "CADDY="+must(os.Executable()), "CADDY_ADMIN="+c.admin)
+	deploy.Env = command(t, "caddy").Env
+	deploy.Env = append(deploy.Env, "CADDY="+must(os.Executable()), "CADDY_ADMIN="+c.admin)
 
 	ctx, cancel := context.WithCancel(t.Context())
 	var chatters sync.WaitGroup

@@ -156,7 +156,7 @@ func TestUpstreamThatDiesMidBodyAbortsTheClient(t *testing.T) {
 			panic(http.ErrAbortHandler)
 		}), tr.upstream(t, "B")
 		c := startCaddy(t, "resilient_proxy %s %s {\nlb_policy first\n%s\n}\nhandle_errors {\nrespond appended\n}", a, b, tr)
-		res := must(c.client.Get(c.url("/"))) //nolint:bodyclose // replyOf does
+		res := must(c.client.Get(c.url("/")))
 		equal(t, "the start", readText(res.Body, 6), "so far")
 		close(seen)
 		r := replyOf(res)

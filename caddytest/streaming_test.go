@@ -63,7 +63,7 @@ func TestFullDuplex(t *testing.T) {
 		for _, c := range []*instance{newCaddy(t), newCaddy(t).secure()} {
 			c.start("log\nresilient_proxy %s {\n%s\n}", a, tr)
 			source, sink := io.Pipe()
-			res := must(c.client.Post(c.url("/"), "text/plain", source)) //nolint:bodyclose // replyOf does
+			res := must(c.client.Post(c.url("/"), "text/plain", source))
 			for n := range 5 {
 				must(fmt.Fprint(sink, "say", n))
 				equal(t, "echo", readText(res.Body, 4), fmt.Sprint("say", n))

@@ -22,7 +22,7 @@ type socket struct {
 }
 
 func (c *instance) dialSocket() (socket, error) {
-	conn, _, err := websocket.Dial(c.t.Context(), "ws://"+c.address+"/ws", nil) //nolint:bodyclose // the library owns it
+	conn, _, err := websocket.Dial(c.t.Context(), "ws://"+c.address+"/ws", nil)
 	if err != nil {
 		return socket{}, err
 	}

@@ -73,12 +73,12 @@ func (r *rounds) run(scheduling, probing context.Context) {
 				hurried = time.After(upstreams.HurriedInterval)
 			}
 		case result := <-r.results:
-			r.take(result, probing)
+			r.take(probing, result)
 		}
 	}
 	r.confirmed = true
 	for r.flying > 0 {
-		r.take(<-r.results, probing)
+		r.take(probing, <-r.results)
 	}
 }
 
@@ -102,7 +102,7 @@ func (r *rounds) holdsFailureOf(s upstreams.Subject) bool {
 	return s.Passing && r.pool.FailOpen.LastResort()
 }
 
-func (r *rounds) take(result upstreams.Result, probing context.Context) {
+func (r *rounds) take(probing context.Context, result upstreams.Result) {
 	r.flying--
 	if probing.Err() != nil {
 		return

@@ -78,6 +78,8 @@ func (p *Policy) NewBody(client *http.Request, size int64) *Body {
 	return b
 }
 
+func (b *Body) complete() bool { return !b.endedAt.IsZero() }
+
 func (b *Body) total() int64 { return b.start + int64(len(b.window)) }
 
 // grow makes the full window larger, up to ceiling, and reports whether it could.
@@ -178,7 +180,7 @@ func (b *Body) Buffer(limit int64) (length int64, trailer http.Header, whole boo
 		}
 		b.read()
 	}
-	return b.total(), b.trailer, b.end == io.EOF
+	return b.total(), b.trailer, b.complete()
 }
 
 // TakeIfSmall takes what has arrived of a small body, which is usually all of it.
@@ -201,7 +203,7 @@ func (b *Body) EndsEmpty(patience time.Duration) bool {
 	b.makeRoom(false)
 	b.readInBackground()
 	b.await(patience, func() bool { return b.begun })
-	return b.end == io.EOF && b.total() == 0
+	return b.complete() && b.total() == 0
 }
 
 // record keeps the body for a replay, if it fits.
@@ -239,7 +241,7 @@ func (b *Body) State() BodyState {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	s := BodyState{Begun: b.begun, Reading: b.reading, EndedAt: b.endedAt, intact: b.start == 0}
-	if b.end != io.EOF {
+	if !b.complete() {
 		s.Err = b.end
 	}
 	s.replayable = s.intact && !b.denied && max(b.size, b.total()) <= b.limit

@@ -10,7 +10,7 @@ import (
 func (b *Body) Small() ([]byte, bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	return b.window, b.end == io.EOF && b.start == 0 && len(b.window) <= smallBody
+	return b.window, b.complete() && b.start == 0 && len(b.window) <= smallBody
 }
 
 // Intact reports whether the body can still be read from its start.

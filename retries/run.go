@@ -96,7 +96,7 @@ func (r *Run) loop(ctx context.Context) (*Attempt, *outcome.Error) {
 			return nil, outcome.Interrupted(ctx)
 		case a.Err == nil:
 			return a, nil
-		case r.kept != nil && a.Err.UpstreamFault() && !(r.kept.refused && a.Err.Sent):
+		case r.kept != nil && a.Err.UpstreamFault() && (!r.kept.refused || !a.Err.Sent):
 			// After a refusal, though, a 503 would hide that the request may now have run.
 			a.release()
 			return r.kept, nil

@@ -85,7 +85,8 @@ func TestBudgetFollowsTheLastTenSeconds(t *testing.T) {
 		expect := func(want int) {
 			t.Helper()
 			got := 0
-			for ; history.spend(policy) != nil; got++ {
+			for history.spend(policy) != nil {
+				got++
 			}
 			if got != want {
 				t.Errorf("got %d repeats, want %d", got, want)

@@ -30,7 +30,7 @@ func FuzzCloseFrameNeverSplitsAFrame(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, size, cut uint32, step uint8, masked bool) {
 		first := frame(int(size%200_000), masked)
-		stream := append(first, frame(3, !masked)...)
+		stream := slices.Concat(first, frame(3, !masked))
 		sent := stream[:int(cut)%(len(stream)+1)]
 		var out bytes.Buffer
 		r := relay{dst: &out, tracksFrames: true}

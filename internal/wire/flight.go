@@ -49,7 +49,7 @@ func newFlight(ctx context.Context, t *Trip, gate func() bool) *flight {
 	f := &flight{trip: t, gate: gate}
 	ctx, f.cancel = context.WithCancelCause(ctx)
 	f.watch = newWatch(ctx, t.Endpoint)
-	f.watch.flight = f
+	f.flight = f
 	f.trace.GetConn = func(string) { f.set(&f.asked) }
 	f.trace.GotConn = f.gotConn
 	f.trace.WroteHeaders = func() { f.set(&f.sent) }

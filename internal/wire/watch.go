@@ -18,9 +18,9 @@ import (
 
 // Caddy's transports read these, and Caddy exports no way to set them.
 const (
-	dialInfoKey      caddy.CtxKey = "reverse_proxy.dial_info"
-	proxyProtocolVar              = "reverse_proxy.proxy_protocol_info"
-	http1OnlyVar                  = "reverse_proxy.tls_h1_only"
+	dialInfoKey      = caddy.CtxKey("reverse_proxy.dial_info")
+	proxyProtocolVar = "reverse_proxy.proxy_protocol_info"
+	http1OnlyVar     = "reverse_proxy.tls_h1_only"
 )
 
 var checkPrivateKeys = sync.OnceValue(func() error {
