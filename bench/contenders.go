@@ -52,7 +52,7 @@ unhealthy_status 5xx`+caddyTimeouts),
 	option redispatch 1
 	retry-on all-retryable-errors
 	http-request disable-l7-retry if METH_POST
-` + each("\tserver s$n $item check inter 250ms downinter 1s fall 1 rise 2 observe layer7 error-limit 1 on-error mark-down\n", upstreams) +
+` + each("\tserver s$n $item check inter 250ms downinter 3s fall 1 rise 2 observe layer7 error-limit 1 on-error mark-down\n", upstreams) +
 			each("\tserver b$n $item backup\n", upstreams))
 	}},
 	{"nginx, tuned", "nginx", func(upstreams []string) *process {
@@ -80,6 +80,7 @@ responseHeaderTimeout = "500ms"
 [http.services.pool.loadBalancer]
 strategy = "p2c"
 serversTransport = "quick"
+passiveHealthCheck = { failureWindow = "1s", maxFailedAttempts = 1 }
 ` + each("[[http.services.pool.loadBalancer.servers]]\nurl = \"http://$item\"\n", upstreams))
 	}},
 }

@@ -150,8 +150,17 @@ func (c *instance) run(caddyfile string) *instance {
 func (c *instance) terminate() { check(c.cmd.Process.Signal(syscall.SIGTERM)) }
 
 func (c *instance) load(contentType, config string) reply {
-	// Each load restarts the admin server, which would close a kept connection.
-	return c.fetch("POST", "http://"+c.admin+"/load", config, "Content-Type: "+contentType, "Cache-Control: must-revalidate", "Connection: close")
+	return c.askAdmin("POST", "/load", config, "Content-Type: "+contentType, "Cache-Control: must-revalidate")
+}
+
+// askAdmin tries again after a broken connection, since each load replaces the admin server in the background.
+func (c *instance) askAdmin(method, path, body string, headers ...string) (r reply) {
+	for range 20 {
+		if r = c.fetch(method, "http://"+c.admin+path, body, append(headers, "Connection: close")...); r.err == nil {
+			break
+		}
+	}
+	return r
 }
 
 func (c *instance) reload(format string, args ...any) {
@@ -173,7 +182,7 @@ func (c *instance) loadAndSettle(contentType, config string) {
 }
 
 func (c *instance) debug(profile string) string {
-	return c.fetch("GET", "http://"+c.admin+"/debug/pprof/"+profile, "", "Connection: close").body
+	return c.askAdmin("GET", "/debug/pprof/"+profile, "").body
 }
 
 func (c *instance) goroutines() []string { return strings.Split(c.debug("goroutine?debug=2"), "\n\n") }
@@ -197,7 +206,7 @@ func (c *instance) do(method, path, body string, headers ...string) reply {
 }
 
 func (c *instance) api(method, path string) reply {
-	return c.fetch(method, "http://"+c.admin+"/resilient_proxy"+path, "", "Connection: close")
+	return c.askAdmin(method, "/resilient_proxy"+path, "")
 }
 
 func (c *instance) fetch(method, url, body string, headers ...string) reply {
@@ -237,7 +246,7 @@ func (r reply) expect(t *testing.T, status int, texts ...string) reply {
 // expectError checks that the reply is one of the proxy's own errors.
 func (r reply) expectError(t *testing.T, status int, errorType string) {
 	t.Helper()
-	equal(t, "Proxy-Status", r.expect(t, status).header.Get("Proxy-Status"), "Caddy;error="+errorType)
+	equal(t, "Proxy-Status", r.expect(t, status).header.Get("Proxy-Status"), "Caddy; error="+errorType)
 }
 
 // tally counts the bodies of n GETs, or their statuses if those are not 200.
@@ -308,7 +317,7 @@ func (c *instance) awaitLog(text string) {
 
 // metric returns the sum of the samples whose names and labels match, or -1 if none does.
 func (c *instance) metric(pattern string) float64 {
-	text := c.fetch("GET", "http://"+c.admin+"/metrics", "", "Connection: close").body
+	text := c.askAdmin("GET", "/metrics", "").body
 	samples, sum := regexp.MustCompile(`(?m)^`+pattern+`.* (\S+)$`).FindAllStringSubmatch(text, -1), 0.0
 	for _, sample := range samples {
 		sum += must(strconv.ParseFloat(sample[len(sample)-1], 64))

@@ -200,3 +200,17 @@ func TestSlowClientIsNotTheUpstreamsFault(t *testing.T) {
 	must(io.WriteString(conn, "cd"))
 	readReply(in).expect(t, 200, digest("abcd"))
 }
+
+func TestStrayBytesInsideTLSReachNoOtherClient(t *testing.T) {
+	t.Parallel()
+	a := overTLS.upstream(t, "A").on("/bad", func(w http.ResponseWriter, _ *http.Request) {
+		conn, _, _ := w.(http.Hijacker).Hijack()
+		defer conn.Close()
+		// The body is read in one piece of exactly its size, so the rest stays in the TLS layer.
+		says("HTTP/1.1 200 OK\r\nContent-Length: 300\r\n\r\n" + noise(300) + "HTTP/1.1 200 OK\r\nContent-Length: 6\r\n\r\nsecret")(conn)
+		_, _ = io.Copy(io.Discard, conn)
+	})
+	c := startCaddy(t, "resilient_proxy %s {\n%s\n}", a, overTLS.with("read_buffer 64"))
+	c.get("/bad").expect(t, 200, noise(300))
+	equal(t, "the next response", c.do("POST", "/", "").body, "A")
+}

@@ -165,3 +165,16 @@ func TestForwardProxy(t *testing.T) {
 	c := startCaddy(t, "resilient_proxy {\nbackend far far.test:81\nhealth_check connect\nheader_up Host {upstream_hostport}\ntransport http {\nnetwork_proxy url http://%s\n}\n}", forward)
 	c.get("/a").expect(t, 200, "http://far.test:81/a")
 }
+
+func TestOneTLSConnectionServesRequestsInTurnButNotTheNextConfig(t *testing.T) {
+	forEach(t, []transport{overTLS, overH2}, func(t *testing.T, tr transport) {
+		a := tr.upstream(t, "A")
+		c := startCaddy(t, "resilient_proxy %s {\n%s\n}", a, tr)
+		equal(t, "requests", c.tally(10)["A"], 10)
+		equal(t, "connections", a.conns.Load(), 1)
+		c.reload("resilient_proxy %s {\n%s\n}", a, tr)
+		c.get("/").expect(t, 200)
+		equal(t, "connections", a.conns.Load(), 2)
+		eventually(t, "the first is closed", func() bool { return a.open.Load() == 1 })
+	})
+}

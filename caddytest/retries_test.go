@@ -81,7 +81,7 @@ func TestIdleConnectionsAreNotEachTriedInTurn(t *testing.T) {
 		c.get("/").expect(t, 200, "ok")
 		equal(t, "new connections for the resend", a.conns.Load()-conns, 1)
 
-		if tr == inline { // net/http gives up its other idle connections to get a new one
+		if tr == inline || tr == overTLS { // net/http gives up its other idle connections to get a new one
 			equal(t, "connections kept", a.open.Load() >= 15, true)
 		}
 		a.does(resets).hits.Store(0)
@@ -421,7 +421,7 @@ func TestErrorRoutesGetTheErrorAndAnUnsentBody(t *testing.T) {
 	c := startCaddy(t, "resilient_proxy %s {\nproxy_status_name \"edge one\"\n}\nhandle_errors 502 {\nresilient_proxy %s\n}", a, fallback)
 	for _, body := range []string{"pay", noise(1 << 20)} {
 		r := c.do("POST", "/", body).expect(t, 200, digest(body))
-		equal(t, "Proxy-Status", r.header.Get("Proxy-Status"), `"edge one";error=connection_refused`)
+		equal(t, "Proxy-Status", r.header.Get("Proxy-Status"), `"edge one"; error=connection_refused`)
 	}
 	a.does(resets).start()
 	c.do("POST", "/", "pay").expect(t, 502)

@@ -41,12 +41,13 @@ type transport struct {
 var (
 	inline     = transport{name: "inline"}
 	netHTTP    = transport{name: "net/http", options: "max_conns_per_host 1000"}
-	overTLS    = transport{name: "TLS", options: "tls_insecure_skip_verify\nversions 1.1", tls: true}
+	overTLS    = transport{name: "TLS", options: "tls_insecure_skip_verify", tls: true}
+	netHTTPS   = transport{name: "net/http TLS", options: overTLS.options + "\n" + netHTTP.options, tls: true}
 	overH2C    = transport{name: "h2c", options: "versions h2c", http2: true}
 	overH2     = transport{name: "HTTP/2", options: "tls_insecure_skip_verify", tls: true, http2: true}
-	http1      = []transport{inline, netHTTP, overTLS}
+	http1      = []transport{inline, netHTTP, overTLS, netHTTPS}
 	plainHTTP1 = []transport{inline, netHTTP}
-	transports = []transport{inline, netHTTP, overTLS, overH2C, overH2}
+	transports = []transport{inline, netHTTP, overTLS, netHTTPS, overH2C, overH2}
 )
 
 func forEach(t *testing.T, transports []transport, test func(*testing.T, transport)) {

@@ -171,7 +171,7 @@ func (c *Config) Provision(ctx caddy.Context, traffic *wire.Client) (probes Prob
 	}
 	for _, p := range probes {
 		if p != nil && err == nil {
-			p.client, err = traffic.ForProbes(ctx, p.scheme, p.kind == GRPC)
+			p.client, err = traffic.ForProbes(ctx, p.scheme, p.kind == GRPC, p.timeout)
 		}
 	}
 	return probes, err

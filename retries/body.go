@@ -13,7 +13,7 @@ const (
 	// MaxRecorded bounds the memory of all recorded bodies in the process.
 	MaxRecorded = 256 << 20
 
-	firstWindow  = 4 << 10
+	firstWindow  = 512
 	streamWindow = 64 << 10 // for a body that is not recorded
 
 	// A socket takes this much without blocking, so it can be written before reading.
@@ -68,6 +68,7 @@ type Body struct {
 	recording  bool
 	denied     bool // by MaxRecorded
 	reserved   int64
+	released   bool
 	generation int // cursors of an earlier one are abandoned
 }
 
@@ -87,7 +88,7 @@ func (b *Body) grow(ceiling int64, counted bool) bool {
 	if b.size >= 0 {
 		ceiling = min(ceiling, b.size+1) // with room to read the end
 	}
-	size := min(max(2*int64(cap(b.window)), firstWindow), ceiling)
+	size := min(max(2*int64(cap(b.window)), firstWindow, min(b.size+1, streamWindow)), ceiling)
 	if size <= int64(cap(b.window)) {
 		return false
 	}
@@ -155,7 +156,8 @@ func (b *Body) readInBackground() {
 		b.mu.Lock()
 		defer b.mu.Unlock()
 		b.read()
-		for b.ahead && b.end == nil && b.makeRoom(false) {
+		// Going on usually finds the end of a short body, which then goes out with its last bytes.
+		for b.end == nil && (b.ahead && b.makeRoom(false) || !b.released && len(b.window) < min(cap(b.window), firstWindow)) {
 			b.read()
 		}
 		b.reading = false
@@ -265,7 +267,7 @@ func (b *Body) rewind() bool {
 func (b *Body) Release(patience time.Duration) (reading bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.recording, b.ahead = false, false
+	b.recording, b.ahead, b.released = false, false, true
 	b.unreserve()
 	return !b.await(patience, func() bool { return !b.reading })
 }

@@ -48,20 +48,26 @@ func (c *cursor) Read(p []byte) (int, error) {
 			return 0, errBodyGone
 		case c.offset < b.total():
 			n := copy(p, b.window[c.offset-b.start:])
-			c.offset += int64(n)
+			if c.offset += int64(n); c.offset == b.total() && b.complete() {
+				return n, c.end()
+			}
 			return n, nil
 		case b.end != nil:
-			if c.trailer != nil {
-				maps.Copy(c.trailer, b.trailer)
-				c.trailer = nil
-			}
-			return 0, b.end
+			return 0, c.end()
 		case !b.reading:
 			b.makeRoom(true)
 			b.readInBackground()
 		}
 		b.changed.Wait()
 	}
+}
+
+func (c *cursor) end() error {
+	if c.trailer != nil {
+		maps.Copy(c.trailer, c.body.trailer)
+		c.trailer = nil
+	}
+	return c.body.end
 }
 
 func (c *cursor) Close() error {

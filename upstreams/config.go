@@ -84,16 +84,18 @@ func ValidateBackends(backends []*Backend) error {
 	return nil
 }
 
+// globals expands the placeholders that do not depend on a request, such as {env.NAME}.
+var globals = caddy.NewReplacer()
+
 // Provision loads the backend's source and parses its addresses.
 func (b *Backend) Provision(ctx caddy.Context, client *wire.Client) error {
-	globals := caddy.NewReplacer()
 	for _, upstream := range b.Upstreams {
 		if upstream == nil {
 			return errors.New("upstreams: expected an object, got null")
 		}
 		r := record{dial: upstream.Dial, address: globals.ReplaceKnown(upstream.Dial, ""), weight: 1, maxRequests: upstream.MaxRequests}
 		if !isTemplate(r.address) {
-			if _, err := wire.NewEndpoint(r.address); err != nil {
+			if _, err := wire.ParseAddress(r.address); err != nil {
 				return err
 			}
 		}

@@ -72,7 +72,7 @@ func loadSources(ctx caddy.Context, raw json.RawMessage, targets *net.Resolver) 
 	default:
 		err = fmt.Errorf("module %T is not a source of upstreams", module)
 	}
-	s.name = caddy.NewReplacer().ReplaceKnown(s.name, "")
+	s.name = globals.ReplaceKnown(s.name, "")
 	return []source{s}, err
 }
 

@@ -121,10 +121,11 @@ func proxyStatus(name string, errorType outcome.Type, upstream http.Header) stri
 	}) {
 		members = nil
 	}
-	ours := statusName(name)
-	ours.Params.Add("error", httpsfv.Token(errorType))
-	value, _ := httpsfv.Marshal(append(members, ours)) // the name has passed CheckStatusName
-	return value
+	value, _ := httpsfv.Marshal(append(members, statusName(name))) // the name has passed CheckStatusName
+	if errorType == outcome.IncrementalRefused {
+		return value + ";error=" + string(errorType) // byte for byte as stock reports it
+	}
+	return value + "; error=" + string(errorType)
 }
 
 func statusName(name string) httpsfv.Item {

@@ -1,5 +1,5 @@
 // Package wire carries one request to one upstream and says exactly what
-// happened to it. Plain HTTP/1.1 goes through an inline client that runs on the
+// happened to it. HTTP/1.1 goes through an inline client that runs on the
 // caller's goroutine; the rest goes through Caddy's transports. Every use of
 // Caddy's private context keys is here.
 package wire
@@ -14,6 +14,7 @@ import (
 	"runtime"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
@@ -38,10 +39,14 @@ type Client struct {
 	http     *reverseproxy.HTTPTransport // nil for other modules
 	proxyFor func(*http.Request) (*url.URL, error)
 	dial     dialFunc
+	id       uint64
+	connKey  string // equal for clients that can share idle connections
 	inline   bool
 	proxied  bool // a forward proxy is configured
 	users    atomic.Int64
 }
+
+var lastClientID atomic.Uint64
 
 type httpConfig struct {
 	Protocol string `json:"protocol"`
@@ -54,10 +59,11 @@ func NewClient(ctx caddy.Context, stock *reverseproxy.Handler) (*Client, error) 
 	if err := checkPrivateKeys(); err != nil {
 		return nil, err
 	}
-	settings := cmp.Or(string(stock.TransportRaw), `{"protocol":"http"}`)
-	var named struct{ Protocol string }
-	if err := json.Unmarshal([]byte(settings), &named); err != nil {
-		return nil, err
+	settings, named := string(stock.TransportRaw), struct{ Protocol string }{"http"}
+	if settings != "" {
+		if err := json.Unmarshal(stock.TransportRaw, &named); err != nil {
+			return nil, err
+		}
 	}
 	if named.Protocol == "http" {
 		return newHTTPClient(ctx, settings, func(*reverseproxy.HTTPTransport) {})
@@ -79,8 +85,10 @@ func NewClient(ctx caddy.Context, stock *reverseproxy.Handler) (*Client, error) 
 // Caddy would clean a module up while the old config's requests still use it.
 func newHTTPClient(ctx caddy.Context, settings string, adjust func(*reverseproxy.HTTPTransport)) (*Client, error) {
 	var config httpConfig
-	if err := caddy.StrictUnmarshalJSON([]byte(settings), &config); err != nil {
-		return nil, err
+	if settings != "" {
+		if err := caddy.StrictUnmarshalJSON([]byte(settings), &config); err != nil {
+			return nil, err
+		}
 	}
 	t := &config.HTTPTransport
 	adjust(t)
@@ -95,8 +103,12 @@ func newHTTPClient(ctx caddy.Context, settings string, adjust func(*reverseproxy
 	if err := t.Provision(ctx); err != nil {
 		return nil, err
 	}
-	c.inline = canPeek && !c.proxied && t.TLS == nil && !c.speaks("h2c") && !c.speaks("3") && t.ProxyProtocol == "" &&
+	c.inline = canPeek && !c.proxied && inlinesTLS(t) && !c.speaks("h2c") && !c.speaks("3") && t.ProxyProtocol == "" &&
 		t.MaxConnsPerHost == 0 && t.KeepAlive.MaxIdleConns == 0 && t.ExpectContinueTimeout == 0
+	// A TLS connection does not outlive its config, which may have read other certificates from the same files.
+	if c.id, c.connKey = lastClientID.Add(1), settings; t.TLS != nil {
+		c.connKey = fmt.Sprint(c.id)
+	}
 	c.dial = dialPinned(t.Transport.DialContext)
 	t.Transport.DialContext = dialWatched(c.dial)
 	c.proxyFor = t.Transport.Proxy
@@ -107,12 +119,17 @@ func newHTTPClient(ctx caddy.Context, settings string, adjust func(*reverseproxy
 
 // ForProbes returns a client like c that speaks scheme ("" for c's own), and
 // HTTP/2 if needH2. The caller holds it, and must Release it.
-func (c *Client) ForProbes(ctx caddy.Context, scheme string, needH2 bool) (*Client, error) {
+func (c *Client) ForProbes(ctx caddy.Context, scheme string, needH2 bool, timeout time.Duration) (*Client, error) {
+	if t, ok := c.Transport.(*fastcgi.Transport); ok && scheme == "" {
+		bounded := *t // only a timeout of its own ends a probe that hangs
+		bounded.ReadTimeout = caddy.Duration(timeout)
+		c = &Client{Transport: &bounded, dial: c.dial}
+	}
 	if scheme == "" && (!needH2 || c.http == nil) {
 		c.Hold()
 		return c, nil
 	}
-	settings := "{}"
+	var settings string
 	if c.http != nil {
 		settings = c.Settings
 	}

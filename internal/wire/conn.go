@@ -3,6 +3,7 @@ package wire
 import (
 	"bufio"
 	"cmp"
+	"crypto/tls"
 	"errors"
 	"io"
 	"math"
@@ -20,14 +21,14 @@ const (
 
 var errHeaderTooLarge = errors.New("response header is larger than max_response_header")
 
-// conn is a plain HTTP/1.1 connection. It has one owner at a time: a trip, or
+// conn is an HTTP/1.1 connection. It has one owner at a time: a trip, or
 // its endpoint's idle list. Only abort may be called by anyone else.
 type conn struct {
 	socket net.Conn
 	in     *bufio.Reader
 	out    *bufio.Writer
 
-	settings    string // of the client that dialed it
+	key         string // the connKey of the client that dialed it
 	idleTimeout time.Duration
 	idleSince   time.Time
 	reused      bool
@@ -42,16 +43,20 @@ type conn struct {
 }
 
 func (c *Client) newConn(socket net.Conn) *conn {
-	cn := &conn{socket: socket, settings: c.Settings, idleTimeout: c.http.Transport.IdleConnTimeout}
+	cn := &conn{socket: socket, key: c.connKey, idleTimeout: c.http.Transport.IdleConnTimeout}
 	cn.in = bufio.NewReaderSize(cn, cmp.Or(c.http.ReadBufferSize, defaultBufferSize))
 	cn.out = bufio.NewWriterSize(cn, cmp.Or(c.http.WriteBufferSize, defaultBufferSize))
 	cn.hook.close = cn.close
 	cn.quiet = func() bool { return false }
+	secure, isTLS := socket.(*tls.Conn)
+	if isTLS {
+		socket = secure.NetConn()
+	}
 	if s, ok := socket.(syscall.Conn); ok {
 		if raw, err := s.SyscallConn(); err == nil {
 			var quiet bool
 			peek := func(fd uintptr) { quiet = socketIsQuiet(fd) }
-			cn.quiet = func() bool { return raw.Control(peek) == nil && quiet }
+			cn.quiet = func() bool { return raw.Control(peek) == nil && quiet && (!isTLS || holdsNothing(secure)) }
 		}
 	}
 	return cn

@@ -30,9 +30,10 @@ type Endpoint struct {
 	envProxiesHTTP, envProxiesHTTPS bool
 
 	pinned      atomic.Pointer[[]string]
-	connectTime atomic.Int64 // smoothed, in nanoseconds
-	idleLimit   atomic.Int64 // from the upstream's Keep-Alive header, in nanoseconds
-	answeredAt  atomic.Int64 // through Caddy's transport, in Unix nanoseconds
+	connectTime atomic.Int64  // smoothed, in nanoseconds
+	idleLimit   atomic.Int64  // from the upstream's Keep-Alive header, in nanoseconds
+	http2With   atomic.Uint64 // the id of the last client that it chose HTTP/2 with
+	answeredAt  atomic.Int64  // through Caddy's transport, in Unix nanoseconds
 
 	mu       sync.Mutex
 	idle     []*conn // the most recently used last
@@ -40,14 +41,23 @@ type Endpoint struct {
 	unpooled bool
 }
 
-// NewEndpoint parses a Caddy network address that names one socket.
-func NewEndpoint(dial string) (*Endpoint, error) {
+// ParseAddress parses a Caddy network address that names one socket.
+func ParseAddress(dial string) (caddy.NetworkAddress, error) {
 	addr, err := caddy.ParseNetworkAddress(dial)
 	if err != nil {
-		return nil, fmt.Errorf("upstream %q: %w", dial, err)
+		return addr, fmt.Errorf("upstream %q: %w", dial, err)
 	}
 	if addr.PortRangeSize() != 1 {
-		return nil, fmt.Errorf("upstream %q: expected one socket, not a range of ports", dial)
+		return addr, fmt.Errorf("upstream %q: expected one socket, not a range of ports", dial)
+	}
+	return addr, nil
+}
+
+// NewEndpoint takes what ParseAddress does.
+func NewEndpoint(dial string) (*Endpoint, error) {
+	addr, err := ParseAddress(dial)
+	if err != nil {
+		return nil, err
 	}
 	e := &Endpoint{DialInfo: reverseproxy.DialInfo{
 		Upstream: &reverseproxy.Upstream{Dial: dial, Host: new(reverseproxy.Host)},
@@ -171,7 +181,7 @@ func (e *Endpoint) usable(c *conn) bool {
 }
 
 // takeIdle returns a connection that is safe to send on, or nil.
-func (e *Endpoint) takeIdle(settings string) *conn {
+func (e *Endpoint) takeIdle(key string) *conn {
 	for {
 		e.mu.Lock()
 		last := len(e.idle) - 1
@@ -183,7 +193,7 @@ func (e *Endpoint) takeIdle(settings string) *conn {
 		e.idle[last] = nil
 		e.idle = e.idle[:last]
 		e.mu.Unlock()
-		if c.settings == settings && e.usable(c) {
+		if c.key == key && e.usable(c) {
 			return c
 		}
 		c.close()

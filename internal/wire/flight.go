@@ -11,6 +11,7 @@ import (
 	"net/textproto"
 	"os"
 	"sync"
+	"time"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
@@ -29,6 +30,7 @@ var (
 type flight struct {
 	*watch
 	trip   *Trip
+	start  time.Time // of the trip
 	gate   func() bool
 	cancel context.CancelCauseFunc
 
@@ -45,8 +47,8 @@ type flight struct {
 	landed      bool
 }
 
-func newFlight(ctx context.Context, t *Trip, gate func() bool) *flight {
-	f := &flight{trip: t, gate: gate}
+func newFlight(ctx context.Context, t *Trip, gate func() bool, start time.Time) *flight {
+	f := &flight{trip: t, gate: gate, start: start}
 	ctx, f.cancel = context.WithCancelCause(ctx)
 	f.watch = newWatch(ctx, t.Endpoint)
 	f.flight = f
@@ -84,7 +86,7 @@ func (f *flight) gotConn(info httptrace.GotConnInfo) {
 		f.stopped = outcome.ErrOvertaken
 	case f.multiplexed && previous == info.Conn:
 		f.stopped = errRefusedStream // HTTP/2 would go on trying for a minute
-	case !f.multiplexed && info.Reused && (f.trip.Fresh || f.endpoint.outlived(info.IdleTime)):
+	case !f.multiplexed && info.Reused && (f.trip.Fresh && info.IdleTime > time.Since(f.start) || f.endpoint.outlived(info.IdleTime)):
 		f.stopped = errRetired
 	default:
 		// HTTP/2 writes on another goroutine, which may report too late.

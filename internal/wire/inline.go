@@ -27,12 +27,21 @@ func (t *Trip) doInline(ctx context.Context, gate func() bool) (*http.Response, 
 		c := t.conn
 		t.conn = nil
 		if c == nil && !t.Fresh {
-			c = t.Endpoint.takeIdle(t.Client.Settings)
+			c = t.Endpoint.takeIdle(t.Client.connKey)
 		}
 		if c == nil {
 			socket, err := t.Client.connect(ctx, t.Endpoint)
 			if err != nil {
 				return nil, err
+			}
+			if t.Client.usesTLS(t.Endpoint) {
+				secure, err := t.Client.handshake(ctx, socket, t.Endpoint)
+				if err != nil {
+					return nil, err
+				} else if secure == nil {
+					return t.doTransport(ctx, gate)
+				}
+				socket = secure
 			}
 			c = t.Client.newConn(socket)
 		}

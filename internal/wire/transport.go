@@ -16,11 +16,14 @@ import (
 
 // doTransport makes the trip through Caddy's transport, or a plugin's.
 func (t *Trip) doTransport(ctx context.Context, gate func() bool) (*http.Response, *outcome.Error) {
+	t.usedTransport = true
+	t.Client.Yield()
+	start := time.Now()
 	if gate != nil {
 		gate = sync.OnceValue(gate)
 	}
 	for {
-		f := newFlight(ctx, t, gate)
+		f := newFlight(ctx, t, gate, start)
 		req, err := t.transportRequest(f)
 		if err != nil {
 			f.cancel(nil)

@@ -53,8 +53,9 @@ type Trip struct {
 	// Spare is an empty map for the response's header, or nil.
 	Spare http.Header
 
-	conn *conn // taken by Warm
-	body inlineBody
+	conn          *conn // taken by Warm
+	body          inlineBody
+	usedTransport bool
 
 	// Room for a plain response.
 	response  http.Response
@@ -70,7 +71,7 @@ func (t *Trip) Warm() bool {
 		return false
 	case t.isInline():
 		t.Client.Yield()
-		t.conn = t.Endpoint.takeIdle(t.Client.Settings)
+		t.conn = t.Endpoint.takeIdle(t.Client.connKey)
 		return t.conn != nil
 	default:
 		return time.Since(time.Unix(0, t.Endpoint.answeredAt.Load())) < warmFor
@@ -84,7 +85,7 @@ func (t *Trip) Warm() bool {
 // If the client CanRace, a non-nil gate is asked once between connecting and
 // sending, and nothing is sent if it says no.
 func (t *Trip) Do(ctx context.Context, gate func() bool) (res *http.Response, err *outcome.Error) {
-	if t.isInline() {
+	if t.conn != nil || t.isInline() {
 		res, err = t.doInline(ctx, gate)
 	} else {
 		res, err = t.doTransport(ctx, gate)
@@ -108,7 +109,7 @@ func (t *Trip) Do(ctx context.Context, gate func() bool) (res *http.Response, er
 // nothing else refers to it or its request. If the response's header was in Spare,
 // that is emptied, and its text is returned for ParseFields.
 func (t *Trip) Recycle() (rawHeader string, ok bool) {
-	if !t.isInline() || t.body.upload != nil || !t.body.finished.Load() { // an upgrade never finishes
+	if t.usedTransport || t.body.upload != nil || !t.body.finished.Load() { // an upgrade never finishes
 		return "", false
 	}
 	clear(t.Spare)
@@ -116,7 +117,12 @@ func (t *Trip) Recycle() (rawHeader string, ok bool) {
 }
 
 func (t *Trip) isInline() bool {
-	return t.Client.inline && !t.Endpoint.envProxiesHTTP && t.Request.Method != http.MethodConnect
+	c, e := t.Client, t.Endpoint
+	if !c.inline || c.UsesProxy(e) || t.Request.Method == http.MethodConnect {
+		return false
+	}
+	// For an upgrade, net/http knows to leave HTTP/2 out of the handshake.
+	return !c.usesTLS(e) || e.http2With.Load() != c.id && UpgradeType(t.Request.Header) == ""
 }
 
 func overtaken() *outcome.Error {
