@@ -64,7 +64,7 @@ func wrk(scheme, path string, connections int) load {
 			check(fmt.Errorf("%s failed requests:\n%s", p.name, report))
 		}
 		find := func(pattern string) string { return regexp.MustCompile(pattern).FindStringSubmatch(report)[1] }
-		return sample{must(strconv.ParseFloat(find(`(\d+) requests in`), 64)), must(time.ParseDuration(find(`99%\s+(\S+)`))).Seconds() * 1e3}
+		return sample{must(strconv.ParseFloat(find(`(\d+) requests in`), 64)), must(time.ParseDuration(find(`\s99%\s+(\S+)`))).Seconds() * 1e3}
 	}
 }
 

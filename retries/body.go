@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io"
 	"net/http"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -186,13 +187,15 @@ func (b *Body) Buffer(limit int64) (length int64, trailer http.Header, whole boo
 }
 
 // TakeIfSmall takes what has arrived of a small body, which is usually all of it.
-func (b *Body) TakeIfSmall() {
+// It keeps it in *spare, which it enlarges if need be.
+func (b *Body) TakeIfSmall(spare *[]byte) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.size < 0 || b.size > smallBody || b.begun {
 		return
 	}
-	b.window = make([]byte, 0, b.size+1)
+	*spare = slices.Grow(*spare, int(b.size)+1)
+	b.window = (*spare)[: 0 : b.size+1]
 	if b.read(); b.end == nil && b.total() == b.size {
 		b.read() // HTTP/2 reports the end on its own
 	}

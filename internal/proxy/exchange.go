@@ -34,13 +34,14 @@ type exchange struct {
 	out       http.Request
 	values    [4]string // of the headers that every request gets
 	body      *retries.Body
-	connected bool // a WebSocket by extended CONNECT
+	smallBody []byte // room for it
+	connected bool   // a WebSocket by extended CONNECT
 
 	run   retries.Run
 	trip  wire.Trip
 	final *retries.Attempt
 
-	routed      bool // a handle_response route has had it
+	routed      bool // other routes have had it, or its body
 	interimLock sync.Mutex
 }
 
@@ -92,7 +93,7 @@ func (x *exchange) close() {
 
 // recycle gives x back, unless some other goroutine or module may still have a part of it.
 func (x *exchange) recycle() {
-	if x.final == nil || x.run.Eventful() || x.routed || x.Pool.HasPlugins() || len(x.out.Header) > maxRecycledFields {
+	if x.final == nil || x.run.Eventful() || x.routed || x.body.State().Reading || x.Pool.HasPlugins() || len(x.out.Header) > maxRecycledFields {
 		return
 	}
 	rawHeader, ok := x.trip.Recycle()
@@ -104,14 +105,14 @@ func (x *exchange) recycle() {
 	}
 	header, trip := x.out.Header, &x.trip
 	clear(header)
-	*x = exchange{out: http.Request{Header: header}, trip: wire.Trip{Spare: trip.Spare}}
+	*x = exchange{out: http.Request{Header: header}, trip: wire.Trip{Spare: trip.Spare}, smallBody: x.smallBody}
 	exchanges.Put(x)
 }
 
 // handBack leaves the request as the routes that come next expect it.
 func (x *exchange) handBack() {
 	if body := x.run.HandBack(); body != nil {
-		x.in.Body = body
+		x.in.Body, x.routed = body, true
 		x.closeIfUploading()
 	}
 }

@@ -109,7 +109,7 @@ func (x *exchange) prepareBody() *outcome.Error {
 			out.Trailer = trailer.Clone()
 		}
 	case !expectsContinue(x.in):
-		x.body.TakeIfSmall()
+		x.body.TakeIfSmall(&x.smallBody)
 	}
 	if err := x.body.State().Err; err != nil {
 		return outcome.Invalid(err)
