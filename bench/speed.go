@@ -26,9 +26,9 @@ var browserHeaders = []string{
 	"Referer: https://shop.example/cart",
 }
 
-var bodySizes = map[string]int{"/1k": 1 << 10, "/32k": 32 << 10, "/1m": 1 << 20, "/post": 1 << 10}
+var bodySizes = map[string]int{"/1k": 1 << 10, "/copied": 1 << 10, "/32k": 32 << 10, "/1m": 1 << 20, "/post": 1 << 10}
 
-// origin is one nginx, on three addresses for each protocol.
+// origin is one nginx with the sendfile settings that Debian ships, on three addresses for each protocol.
 type origin struct{ plain, secure, h2c []string }
 
 func startOrigin(extra ...string) (o origin) {
@@ -41,6 +41,7 @@ func startOrigin(extra ...string) (o origin) {
 	certificate, key := certificateFiles()
 	listen := each("listen $item backlog=4096;", append(extra, o.plain...)) + each("listen $item ssl;", o.secure) + each("listen $item http2;", o.h2c)
 	startNginx("origin", o.plain[2], loadCore, fmt.Sprintf(`sendfile on; tcp_nopush on; open_file_cache max=10; server { %s root %s;
+location = /copied { sendfile off; }
 ssl_certificate %s; ssl_certificate_key %s; location = /post { return 200 "%s"; } }`, listen, workDir, certificate, key, strings.Repeat("x", 1<<10)))
 	return o
 }
@@ -111,31 +112,34 @@ func get(url string) []byte {
 func speed() {
 	hasTraefik, hasHAProxy := installed("traefik"), installed("haproxy")
 	o := startOrigin()
-	upstreams := strings.Join(o.plain, " ")
 	printHeading("Case", "Proxy", "CPU µs/request", "Stock's over this", "Requests/s", "p99 ms")
 	var groups []barGroup
 	for _, c := range []struct {
-		name, path  string
-		connections int
+		name, path             string
+		connections, upstreams int
 	}{
-		{"1 KiB, 64 connections", "/1k", 64},
-		{"1 KiB, 1,000 connections", "/1k", 1000},
-		{"2 KiB POST", "/post", 64},
-		{"32 KiB", "/32k", 64},
-		{"1 MiB", "/1m", 64},
+		{"1 KiB, 64 connections", "/1k", 64, 1},
+		{"1 KiB, three upstreams", "/1k", 64, 3},
+		{"1 KiB, origin without sendfile", "/copied", 64, 1},
+		{"1 KiB, 1,000 connections", "/1k", 1000, 1},
+		{"2 KiB POST", "/post", 64, 1},
+		{"32 KiB", "/32k", 64, 1},
+		{"1 MiB", "/1m", 64, 1},
 	} {
 		if !wanted(c.name) {
 			continue
 		}
+		addresses := o.plain[:c.upstreams]
+		upstreams := strings.Join(addresses, " ")
 		proxies := []*process{startCaddy(stock, stock+" "+upstreams), startCaddy(ours, ours+" "+upstreams)}
 		if hasTraefik {
-			servers := each("[[http.services.pool.loadBalancer.servers]]\nurl = \"http://$item\"\n", o.plain)
+			servers := each("[[http.services.pool.loadBalancer.servers]]\nurl = \"http://$item\"\n", addresses)
 			proxies = append(proxies, startTraefik(servers, "--experimental.fastProxy=true", "--serversTransport.maxIdleConnsPerHost=1024"))
 			time.Sleep(time.Second) // it listens before it has read its routes
 		}
-		proxies = append(proxies, startNginxProxy(each("server $item;", o.plain), "proxy_buffers 8 64k; proxy_max_temp_file_size 0;"))
+		proxies = append(proxies, startNginxProxy(each("server $item;", addresses), "proxy_buffers 8 64k; proxy_max_temp_file_size 0;"))
 		if hasHAProxy {
-			proxies = append(proxies, startHAProxy(each("\tserver s$n $item\n", o.plain)))
+			proxies = append(proxies, startHAProxy(each("\tserver s$n $item\n", addresses)))
 		}
 		if bodySizes[c.path] == 1<<10 { // respond copies a larger body more often than a proxy does
 			proxies = append(proxies, startCaddy("respond", "respond "+strings.Repeat("x", 1<<10)))

@@ -2,11 +2,16 @@ package wire
 
 import (
 	"io"
+	"slices"
 	"sync"
 )
 
+// maxWrite fits one of the kernel's 64 KiB packets, headers included.
+// A write of 64 KiB would be followed by a second, tiny packet.
+const maxWrite = 62 << 10
+
 var (
-	bufferSizes = [...]int{4 << 10, 32 << 10, 256 << 10}
+	bufferSizes = [...]int{4 << 10, 32 << 10, 2 * maxWrite}
 	buffers     [len(bufferSizes)]sync.Pool
 )
 
@@ -29,8 +34,8 @@ func Copy(dst io.Writer, src io.Reader, size int64) (readErr, writeErr error) {
 	defer func() { buffers[tier].Put(buf) }()
 	for {
 		n, err := src.Read(*buf)
-		if n > 0 {
-			if _, err := dst.Write((*buf)[:n]); err != nil {
+		for piece := range slices.Chunk((*buf)[:n], maxWrite) {
+			if _, err := dst.Write(piece); err != nil {
 				return nil, err
 			}
 		}
