@@ -66,7 +66,12 @@ func (p *Probe) ask(ctx context.Context, host *upstreams.Host) upstreams.Result 
 	return result
 }
 
-func (p *Probe) send(ctx context.Context, host *upstreams.Host) error {
+func (p *Probe) send(ctx context.Context, host *upstreams.Host) (err error) {
+	defer func() {
+		if p := recover(); p != nil { // no server is above this goroutine to catch it
+			err = fmt.Errorf("the transport panicked: %v", p)
+		}
+	}()
 	endpoint, err := cmp.Or(p.target, host.Endpoint).WithPort(p.port)
 	if err != nil {
 		return err

@@ -6,14 +6,10 @@ import (
 	"net/http"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 )
 
 const (
-	// MaxRecorded bounds the memory of all recorded bodies in the process.
-	MaxRecorded = 256 << 20
-
 	firstWindow  = 512
 	streamWindow = 64 << 10 // for a body that is not recorded
 
@@ -26,23 +22,6 @@ var (
 	errAbandoned   = errors.New("the attempt was abandoned")
 	errWrongLength = errors.New("the request body is not as long as it declared")
 )
-
-var recorded atomic.Int64
-
-// Recorded is the number of bytes that count against MaxRecorded.
-func Recorded() int64 { return recorded.Load() }
-
-func reserve(n int64) bool {
-	for {
-		now := recorded.Load()
-		if now+n > MaxRecorded {
-			return false
-		}
-		if recorded.CompareAndSwap(now, now+n) {
-			return true
-		}
-	}
-}
 
 // Body is the only reader of a client's request body. Attempts read it through
 // cursors, which can be abandoned without losing a byte.

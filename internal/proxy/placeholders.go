@@ -58,7 +58,7 @@ func (f *facts) provide(repl *caddy.Replacer) {
 // focusOnNew makes the placeholders describe an attempt that is about to start.
 func (x *exchange) focusOnNew(a *retries.Attempt) {
 	x.facts.lease, x.facts.ended = a.Lease, false
-	x.hideStock(upstreamPrefix)
+	x.repl.DeleteByPrefix(upstreamPrefix) // what a stock handler before us has set would win over ours
 }
 
 // Focus implements retries.Sender.
@@ -68,11 +68,8 @@ func (x *exchange) Focus(a *retries.Attempt) {
 	if res := a.Response; res != nil {
 		f.status, f.statusText, f.header = res.StatusCode, res.Status, res.Header
 	}
-	x.hideStock(stockPrefix)
+	x.repl.DeleteByPrefix(stockPrefix)
 }
-
-// hideStock deletes what a stock handler before us has set, which would win over ours.
-func (x *exchange) hideStock(prefix string) { x.repl.DeleteByPrefix(prefix) }
 
 func (f *facts) placeholder(key string) (any, bool) {
 	name, isStock := strings.CutPrefix(key, stockPrefix)

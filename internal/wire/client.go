@@ -125,7 +125,7 @@ func (c *Client) ForProbes(ctx caddy.Context, scheme string, needH2 bool, timeou
 		bounded.ReadTimeout = caddy.Duration(timeout)
 		c = &Client{Transport: &bounded, dial: c.dial}
 	}
-	if scheme == "" && (!needH2 || c.http == nil) {
+	if scheme == "" && (c.http == nil || !needH2 && c.http.MaxConnsPerHost == 0) {
 		c.Hold()
 		return c, nil
 	}
@@ -134,6 +134,8 @@ func (c *Client) ForProbes(ctx caddy.Context, scheme string, needH2 bool, timeou
 		settings = c.Settings
 	}
 	return newHTTPClient(ctx, settings, func(t *reverseproxy.HTTPTransport) {
+		// A probe must not queue behind traffic, and net/http panics if Ping meets this limit.
+		t.MaxConnsPerHost = 0
 		switch scheme {
 		case "http":
 			t.TLS = nil

@@ -101,10 +101,7 @@ type upgraded struct{ *conn }
 
 func (u upgraded) Read(p []byte) (int, error) { return u.in.Read(p) }
 
-func (u upgraded) Close() error {
-	u.hook.detach()
-	return u.socket.Close()
-}
+func (u upgraded) Close() error { return u.socket.Close() }
 
 func (u upgraded) CloseWrite() error { return CloseWrite(u.socket) }
 

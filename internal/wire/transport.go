@@ -139,11 +139,10 @@ func (f *flight) own(res *http.Response) io.ReadCloser {
 		res.Body = http.NoBody
 	}
 	body := &transportBody{ReadCloser: res.Body, flight: f}
-	stream, isUpgrade := res.Body.(io.Writer)
-	if isUpgrade || f.trip.Client.IsFastCGI() {
+	if f.trip.Client.IsFastCGI() {
 		context.AfterFunc(f.Context, body.closeSource)
 	}
-	if isUpgrade {
+	if stream, isUpgrade := res.Body.(io.Writer); isUpgrade {
 		return transportStream{body, stream}
 	}
 	return body

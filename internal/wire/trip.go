@@ -80,7 +80,8 @@ func (t *Trip) Warm() bool {
 
 // Do sends the request, at most once, and returns at the response header.
 // Ending ctx ends the trip, the response's body included. So does closing
-// that body, which is safe during a Read.
+// that body, which is safe during a Read. An upgraded connection ends only
+// that way, since a client that half-closes also ends its request's context.
 //
 // If the client CanRace, a non-nil gate is asked once between connecting and
 // sending, and nothing is sent if it says no.

@@ -1,0 +1,84 @@
+package wire
+
+import (
+	"compress/gzip"
+	"io"
+	"sync/atomic"
+	"time"
+)
+
+// An upload that has just written its last byte needs a moment to say so.
+const uploadGrace = 2 * time.Millisecond
+
+// inlineBody owns a connection from the request's first byte to the response's last.
+type inlineBody struct {
+	trip        *Trip
+	conn        *conn
+	headerTimer *headerTimer
+	upload      *upload // nil unless the request body is streamed
+	writeFailed bool
+
+	source    io.Reader
+	keepAlive bool
+	finished  atomic.Bool
+	end       error
+}
+
+func (b *inlineBody) Read(p []byte) (int, error) {
+	if b.end != nil { // the connection may be someone else's by now
+		return 0, b.end
+	}
+	n, err := b.source.Read(p)
+	if err != nil {
+		b.end = err
+		b.finish(err == io.EOF)
+	}
+	return n, err
+}
+
+// Close never drains: a body that was not read to its end costs the connection.
+func (b *inlineBody) Close() error {
+	b.finish(false)
+	return nil
+}
+
+func (b *inlineBody) finish(complete bool) {
+	if b.finished.Swap(true) {
+		return
+	}
+	if b.conn.hook.detach() && complete && b.keepAlive && b.conn.in.Buffered() == 0 && b.uploaded() {
+		b.trip.Endpoint.putIdle(b.conn, b.trip.maxIdle())
+		return
+	}
+	b.conn.close()
+	if b.upload != nil {
+		_ = b.upload.source.Close()
+	}
+}
+
+// uploaded reports whether the whole request has been written.
+func (b *inlineBody) uploaded() bool {
+	if b.upload == nil {
+		return !b.writeFailed
+	}
+	select {
+	case <-b.upload.done:
+		return b.upload.err == nil
+	case <-time.After(uploadGrace):
+		return false
+	}
+}
+
+type gunzipBody struct {
+	*inlineBody
+	plain *gzip.Reader
+}
+
+func (g *gunzipBody) Read(p []byte) (n int, err error) {
+	if g.plain == nil {
+		if g.plain, err = gzip.NewReader(g.inlineBody); err != nil {
+			return 0, err
+		}
+	}
+	return g.plain.Read(p)
+}
