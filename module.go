@@ -140,7 +140,7 @@ func (h *Handler) validate() error {
 		return errors.New("lb_try_interval: expected a positive duration")
 	case h.SlowStart < 0:
 		return errors.New("slow_start: expected a positive duration")
-	case proxy.CheckStatusName(h.ProxyStatusName) != nil:
+	case h.ProxyStatusName != "" && proxy.CheckStatusName(h.ProxyStatusName) != nil:
 		return fmt.Errorf("proxy_status_name: expected printable ASCII, got %q", h.ProxyStatusName)
 	}
 	for errorType, status := range h.ErrorStatus {
@@ -148,12 +148,7 @@ func (h *Handler) validate() error {
 			return err
 		}
 	}
-	return cmp.Or(
-		upstreams.ValidateBackends(h.allBackends()),
-		cmp.Or(h.Retry, new(retries.Config)).Validate(),
-		cmp.Or(h.HealthChecks, new(healthcheck.Config)).Validate(),
-		h.FailOpen.Validate(),
-	)
+	return cmp.Or(upstreams.ValidateBackends(h.allBackends()), h.Retry.Validate(), h.HealthChecks.Validate(), h.FailOpen.Validate())
 }
 
 func checkErrorStatus(errorType outcome.Type, status int) error {

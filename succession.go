@@ -11,17 +11,14 @@ import (
 // matchPredecessors decides which of the old config's sites each new one carries on
 // from: the one with its name, else one identical to it, else the one most like it.
 func matchPredecessors(sites, old []*site) map[*site]*site {
-	byName, byConfig, byOrigin := make(map[string]*site), make(map[string]*site), make(map[string][]*site)
+	byName, byConfig := make(map[string]*site), make(map[string]*site, len(old))
 	for _, o := range old {
 		byConfig[o.config] = o
 		if o.pool.Named {
 			byName[o.pool.Name] = o
 		}
-		for _, origin := range o.origins {
-			byOrigin[origin] = append(byOrigin[origin], o)
-		}
 	}
-	predecessors, taken := make(map[*site]*site), make(map[*site]bool)
+	predecessors, taken := make(map[*site]*site, len(sites)), make(map[*site]bool, len(old))
 	unmatched := slices.Clone(sites)
 	match := func(find func(*site) *site) {
 		unmatched = slices.DeleteFunc(unmatched, func(s *site) bool {
@@ -34,6 +31,12 @@ func matchPredecessors(sites, old []*site) map[*site]*site {
 	match(func(s *site) *site { return byName[s.pool.Name] })
 	match(func(s *site) *site { return byConfig[s.config] })
 
+	byOrigin := make(map[string][]*site)
+	for _, o := range slices.DeleteFunc(slices.Clone(old), func(o *site) bool { return taken[o] }) {
+		for _, origin := range o.origins {
+			byOrigin[origin] = append(byOrigin[origin], o)
+		}
+	}
 	// Those with the closest likeness choose first.
 	likeness := make(map[*site]float64)
 	for _, s := range unmatched {
@@ -86,12 +89,10 @@ func nameSites(sites []*site, predecessors map[*site]*site, taken map[string]boo
 		}
 	}
 	// Servers are provisioned in no fixed order, and the numbers should survive a restart.
+	unnamed = slices.DeleteFunc(unnamed, func(s *site) bool { return s.pool.Name != "" })
 	slices.SortFunc(unnamed, func(a, b *site) int { return cmp.Compare(a.config, b.config) })
 	numbers := make(map[string]int)
 	for _, s := range unnamed {
-		if s.pool.Name != "" {
-			continue
-		}
 		s.namesake = cmp.Or(s.origins...)
 		base := cmp.Or(pathSafe(s.namesake), "pool")
 		for s.pool.Name = base; taken[s.pool.Name]; {

@@ -94,8 +94,11 @@ func (c *Config) Idle() bool {
 	return c.Active != nil && c.Active.kind() == "" && c.readiness().URI == ""
 }
 
-// Validate checks the options, each alone and all together.
+// Validate checks the options, each alone and all together. A nil *Config is valid.
 func (c *Config) Validate() error {
+	if c == nil {
+		return nil
+	}
 	a, r := c.active(), c.readiness()
 	asksHTTP := a.URI != "" || a.Path != "" || a.Method != "" || a.Body != "" || a.ExpectStatus != 0 || a.ExpectBody != "" || a.FollowRedirects
 	switch {
@@ -139,6 +142,9 @@ type Probes [2]*Probe
 
 // Provision prepares the probes of a valid Config, and sends none. They must be released.
 func (c *Config) Provision(ctx caddy.Context, traffic *wire.Client) (probes Probes, err error) {
+	if c.Active == nil && c.Readiness == nil {
+		return probes, nil
+	}
 	a, r := c.active(), c.readiness()
 	base := Probe{
 		kind: a.kind(), port: a.Port, headers: a.Headers, method: http.MethodGet, scheme: a.Scheme,

@@ -68,8 +68,11 @@ type Hedge struct {
 	Delay caddy.Duration `json:"delay,omitempty"`
 }
 
-// Validate checks the options, each alone and all together.
+// Validate checks the options, each alone and all together. A nil *Config is valid.
 func (c *Config) Validate() error {
+	if c == nil {
+		return nil
+	}
 	if _, err := parseConditions(c.On, nil); err != nil {
 		return err
 	}

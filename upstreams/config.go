@@ -89,6 +89,7 @@ var globals = caddy.NewReplacer()
 
 // Provision loads the backend's source and parses its addresses.
 func (b *Backend) Provision(ctx caddy.Context, client *wire.Client) error {
+	b.static = make([]record, 0, len(b.Upstreams))
 	for _, upstream := range b.Upstreams {
 		if upstream == nil {
 			return errors.New("upstreams: expected an object, got null")
@@ -112,7 +113,7 @@ func (b *Backend) Provision(ctx caddy.Context, client *wire.Client) error {
 
 // Origins lists the addresses and names that the backend's upstreams come from.
 func (b *Backend) Origins() []string {
-	var origins []string
+	origins := make([]string, 0, len(b.sources)+len(b.static))
 	for _, s := range b.sources {
 		origins = append(origins, s.name)
 	}

@@ -46,7 +46,12 @@ type backend struct {
 // Upstreams that are new to it start from memory. It can serve at once, but
 // changes nothing and sends nothing of its own until Activate.
 func NewPool(config Config, predecessor *Pool, memory Memory) *Pool {
-	p := &Pool{Config: config, wake: [2]chan struct{}{make(chan struct{}, 1), make(chan struct{}, 1)}}
+	p := &Pool{Config: config}
+	for check := range p.wake {
+		if p.Checks[check].Question != "" {
+			p.wake[check] = make(chan struct{}, 1)
+		}
+	}
 	if predecessor != nil {
 		p.ledger = predecessor.ledger
 	} else {
@@ -73,14 +78,17 @@ func NewPool(config Config, predecessor *Pool, memory Memory) *Pool {
 	return p
 }
 
-func byPriority(backends []*backend) [][]*backend {
-	grouped := make(map[int][]*backend)
-	for _, b := range backends {
-		if b.weight() > 0 {
-			grouped[b.Priority] = append(grouped[b.Priority], b)
+func byPriority(backends []*backend) (priorities [][]*backend) {
+	backends = slices.DeleteFunc(slices.Clone(backends), func(b *backend) bool { return b.weight() == 0 })
+	slices.SortStableFunc(backends, func(a, b *backend) int { return cmp.Compare(a.Priority, b.Priority) })
+	for i, b := range backends {
+		if i == 0 || b.Priority != backends[i-1].Priority {
+			priorities = append(priorities, nil)
 		}
+		last := len(priorities) - 1
+		priorities[last] = append(priorities[last], b)
 	}
-	return slices.SortedFunc(maps.Values(grouped), func(a, b []*backend) int { return cmp.Compare(a[0].Priority, b[0].Priority) })
+	return priorities
 }
 
 // Activate makes p the pool that speaks for its hosts, once its config has started.

@@ -5,7 +5,6 @@ import (
 	"crypto/hmac"
 	"crypto/sha256"
 	"encoding/hex"
-	"maps"
 	"slices"
 	"time"
 )
@@ -84,8 +83,9 @@ func (p *Pool) populate(v *view, memory Memory) {
 		found = append(found, l.records...)
 	}
 	previous := v.members
-	v.members, v.serving, v.tokens, v.problem, v.sortedAt = nil, nil, nil, nil, 0
-	ranks := make(map[int]*group)
+	size := len(found) + len(v.static)
+	v.members, v.serving = make([]*member, 0, size), make([]*member, 0, size)
+	v.groups, v.tokens, v.problem, v.sortedAt = nil, nil, nil, 0
 	for i, r := range slices.Concat(found, v.static) {
 		position := i
 		if i >= len(found) {
@@ -101,17 +101,12 @@ func (p *Pool) populate(v *view, memory Memory) {
 			continue
 		}
 		v.serving = append(v.serving, m)
-		g := ranks[r.rank]
-		if g == nil {
-			g = &group{even: true}
-			ranks[r.rank] = g
+		for len(v.groups) <= r.rank {
+			v.groups = append(v.groups, &group{even: true})
 		}
+		g := v.groups[r.rank]
 		g.members = append(g.members, m)
 		g.even = g.even && m.weight == g.members[0].weight
-	}
-	v.groups = nil
-	for _, rank := range slices.Sorted(maps.Keys(ranks)) {
-		v.groups = append(v.groups, ranks[rank])
 	}
 	if !v.dropped {
 		for _, m := range previous {
