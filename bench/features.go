@@ -41,6 +41,7 @@ func features() {
 	dns.Set("origin.test.", "A 127.0.0.1")
 	resolvers := "resolvers " + dns.Address
 
+	globals := map[string]string{"Logging off": "log {\noutput discard\n}", "Caddy's HTTP metrics on": "metrics"}
 	get1k := wrk("http", "/1k", 64)
 	printHeading("Case", "Stock, CPU µs", "Ours, CPU µs", "Stock's over ours")
 	for _, c := range []struct {
@@ -57,12 +58,14 @@ func features() {
 		{"lb_policy cookie", "", plain + " {\nlb_policy cookie\n}", get1k},
 		{"lb_policy client_ip_hash", "", plain + " {\nlb_policy client_ip_hash\n}", get1k},
 		{"dynamic srv", "", "{\ndynamic srv pool.test. {\n" + resolvers + "\n}\ntransport http {\n" + resolvers + "\n}\n}", get1k},
+		{"Logging off", "", plain, get1k},
+		{"Caddy's HTTP metrics on", "", plain, get1k},
 		{"Address from a placeholder", "", "{http.request.host}" + port(o.plain[0]), get1k},
 	} {
 		if !wanted(c.name) {
 			continue
 		}
-		theirs, mine := startCaddy(stock, c.site+stock+" "+c.proxy), startCaddy(ours, c.site+ours+" "+c.proxy)
+		theirs, mine := startCaddy(stock, c.site+stock+" "+c.proxy, globals[c.name]), startCaddy(ours, c.site+ours+" "+c.proxy, globals[c.name])
 		f := compare(c.name, c.load, theirs, mine)
 		printRow(c.name, fmt.Sprintf("%.1f", f[0].micros), fmt.Sprintf("%.1f", f[1].micros), fmt.Sprintf("%.2f", f[1].ratio))
 		theirs.stop()

@@ -95,16 +95,16 @@ func (p *process) mebibytes(field string) float64 {
 	return must(strconv.ParseFloat(string(regexp.MustCompile(field + `:\s*(\d+)`).FindSubmatch(status)[1]), 64)) / 1024
 }
 
-func caddyfile(admin, sites string) string {
-	return fmt.Sprintf("{\nadmin %s\npersist_config off\nauto_https off\ndefault_bind 127.0.0.1\nlog {\noutput discard\n}\n}\n%s\n", admin, sites)
+func caddyfile(admin, sites string, globals ...string) string {
+	return fmt.Sprintf("{\nadmin %s\npersist_config off\nauto_https off\ndefault_bind 127.0.0.1\n%s\n}\n%s\n", admin, strings.Join(globals, "\n"), sites)
 }
 
 func port(address string) string { return address[strings.LastIndex(address, ":"):] }
 
 // startCaddy serves one site with the given directives.
-func startCaddy(name, directives string) *process {
+func startCaddy(name, directives string, globals ...string) *process {
 	address, admin := mock.FreeAddress(), mock.FreeAddress()
-	config := writeFile("Caddyfile", caddyfile(admin, port(address)+" {\n"+directives+"\n}"))
+	config := writeFile("Caddyfile", caddyfile(admin, port(address)+" {\n"+directives+"\n}", globals...))
 	p := start(name, address, proxyCore, *caddy, "run", "--adapter", "caddyfile", "--config", config)
 	p.admin = admin
 	return p

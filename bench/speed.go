@@ -26,7 +26,7 @@ var browserHeaders = []string{
 	"Referer: https://shop.example/cart",
 }
 
-var bodySizes = map[string]int{"/1k": 1 << 10, "/copied": 1 << 10, "/32k": 32 << 10, "/1m": 1 << 20, "/post": 1 << 10}
+var bodySizes = map[string]int{"/1k": 1 << 10, "/32k": 32 << 10, "/1m": 1 << 20, "/post": 1 << 10}
 
 // origin is one nginx with the sendfile settings that Debian ships, on three addresses for each protocol.
 type origin struct{ plain, secure, h2c []string }
@@ -41,7 +41,6 @@ func startOrigin(extra ...string) (o origin) {
 	certificate, key := certificateFiles()
 	listen := each("listen $item backlog=4096;", append(extra, o.plain...)) + each("listen $item ssl;", o.secure) + each("listen $item http2;", o.h2c)
 	startNginx("origin", o.plain[2], loadCore, fmt.Sprintf(`sendfile on; tcp_nopush on; open_file_cache max=10; server { %s root %s;
-location = /copied { sendfile off; }
 ssl_certificate %s; ssl_certificate_key %s; location = /post { return 200 "%s"; } }`, listen, workDir, certificate, key, strings.Repeat("x", 1<<10)))
 	return o
 }
@@ -120,7 +119,6 @@ func speed() {
 	}{
 		{"1 KiB, 64 connections", "/1k", 64, 1},
 		{"1 KiB, three upstreams", "/1k", 64, 3},
-		{"1 KiB, origin without sendfile", "/copied", 64, 1},
 		{"1 KiB, 1,000 connections", "/1k", 1000, 1},
 		{"2 KiB POST", "/post", 64, 1},
 		{"32 KiB", "/32k", 64, 1},

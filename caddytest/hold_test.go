@@ -64,6 +64,8 @@ func TestFullPoolRefusesAtOnceOrAfterItsWait(t *testing.T) {
 	c.get("/").expectError(t, 503, "connection_limit_reached")
 	c.reload("resilient_proxy %s {\nunhealthy_request_count 1\nlb_retries 2\nlb_try_interval 50ms\n}", a)
 	c.get("/").expectError(t, 503, "connection_limit_reached")
+	c.reload("resilient_proxy %s %s {\nunhealthy_request_count 1\nlb_try_duration 500ms\n}", inline.dead(t, "dead"), a)
+	c.get("/").expectError(t, 503, "connection_limit_reached")
 }
 
 func TestClientThatLeavesGivesUpItsPlace(t *testing.T) {

@@ -60,8 +60,8 @@ func (a *Attempt) run(ctx context.Context, gate func() bool) {
 }
 
 func (a *Attempt) end() {
-	a.endedAt = time.Now()
-	a.Took = a.endedAt.Sub(a.Lease.Start)
+	a.Took = time.Since(a.Lease.Start)
+	a.endedAt = a.Lease.Start.Add(a.Took)
 }
 
 // actedOn reports whether the upstream may have done what the request asks.

@@ -143,6 +143,7 @@ func (r *Run) follow(a *Attempt, lease *upstreams.Lease, cause string) *Attempt 
 		lease.Release()
 		return r.deny(deniedBody)
 	}
+	lease.Start = time.Now() // keeping the last response took none of this upstream's time
 	next := r.retry(lease, cause)
 	next.Fresh = a.Err != nil && a.Err.Stale && lease.Host == a.Lease.Host
 	return next
@@ -210,10 +211,14 @@ func (r *Run) findUpstream(ctx context.Context, a *Attempt) (_ *upstreams.Lease,
 		r.selection.StartOver()
 		lease, err = r.acquire(ctx, time.Now(), r.holdUntil())
 	}
-	if lease == nil && err.Class == outcome.NoUpstream {
+	switch {
+	case lease != nil:
+		return lease, ""
+	case err.Type == outcome.ConnectionLimit:
+		r.limited = err
+		return nil, string(err.Type)
+	case err.Class == outcome.NoUpstream:
 		return nil, deniedNowhere
-	} else if lease == nil {
-		return nil, string(err.Class)
 	}
-	return lease, ""
+	return nil, string(err.Class)
 }

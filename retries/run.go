@@ -50,9 +50,10 @@ type Run struct {
 	returns     int  // to upstreams already tried
 	resent      bool // for a connection that had just closed
 	untriedOnly bool
-	actedOn     bool      // by any upstream, for all we know
-	notBefore   time.Time // from Retry-After
-	stopped     string    // why no more attempts were made, if more were wanted
+	actedOn     bool           // by any upstream, for all we know
+	notBefore   time.Time      // from Retry-After
+	limited     *outcome.Error // a wait for a retry met max_requests or a full queue
+	stopped     string         // why no more attempts were made, if more were wanted
 }
 
 // Do returns the attempt whose response the client should get, or else why there is none.
@@ -100,6 +101,8 @@ func (r *Run) loop(ctx context.Context) (*Attempt, *outcome.Error) {
 			// After a refusal, though, a 503 would hide that the request may now have run.
 			a.release()
 			return r.kept, nil
+		case r.limited != nil && !r.actedOn:
+			return nil, r.limited
 		}
 		return nil, a.Err
 	}

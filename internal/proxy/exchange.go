@@ -35,7 +35,8 @@ type exchange struct {
 	values    [4]string // of the headers that every request gets
 	body      *retries.Body
 	smallBody []byte // room for it
-	connected bool   // a WebSocket by extended CONNECT
+	upgrade   bool
+	connected bool // a WebSocket by extended CONNECT
 
 	run   retries.Run
 	trip  wire.Trip
@@ -59,7 +60,7 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 	failure := x.prepare()
 	run := &x.run
 	run.Policy, run.History, run.Pool, run.Sender = p.Retries, p.History, p.Pool, x
-	run.Request, run.Body, run.Upgrade = &x.out, x.body, wire.UpgradeType(x.out.Header) != ""
+	run.Request, run.Body, run.Upgrade = &x.out, x.body, x.upgrade
 	x.facts.start = time.Now()
 	x.facts.provide(x.repl)
 	if failure == nil {

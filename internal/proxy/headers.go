@@ -31,8 +31,13 @@ func copyEndToEnd(dst, src http.Header) {
 	if len(named) == 1 && named[0] == "keep-alive" {
 		named = nil
 	}
+	wasEmpty := len(dst) == 0
 	for name, values := range src {
-		if !isHopByHop(name) && (named == nil || !httpguts.HeaderValuesContainsToken(named, name)) {
+		switch {
+		case isHopByHop(name), named != nil && httpguts.HeaderValuesContainsToken(named, name):
+		case wasEmpty:
+			dst[name] = slices.Clip(values)
+		default:
 			addValues(dst, name, values)
 		}
 	}

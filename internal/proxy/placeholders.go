@@ -25,16 +25,16 @@ const (
 // facts answers a request's placeholders, and works out none until it is read.
 // Access logs and error routes read it after its exchange has been recycled.
 type facts struct {
-	run        *retries.Run // nil once recycled, which only follows a single good attempt
-	successor  *facts       // of a later handler of the same request
-	start      time.Time
-	duration   time.Duration // once the handler is done
-	proxiedFor time.Duration // once the response has been copied
+	run       *retries.Run // nil once recycled, which only follows a single good attempt
+	successor *facts       // of a later handler of the same request
+	start     time.Time
+	duration  time.Duration // once the handler is done
 
 	// The attempt in focus.
 	lease      *upstreams.Lease
 	took       time.Duration
 	ended      bool
+	delivered  bool
 	faulted    bool
 	status     int
 	statusText string
@@ -132,7 +132,9 @@ func (f *facts) responsePlaceholder(name string) (any, bool) {
 	case "upstream.latency", "upstream.latency_ms":
 		return durationPlaceholder(name, f.took)
 	case "upstream.duration", "upstream.duration_ms":
-		return durationPlaceholder(name, f.proxiedFor)
+		if f.delivered && f.duration > 0 {
+			return durationPlaceholder(name, f.duration-f.lease.Start.Sub(f.start))
+		}
 	}
 	field, isHeader := strings.CutPrefix(name, "header.")
 	if !isHeader {

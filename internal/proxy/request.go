@@ -60,7 +60,7 @@ func (x *exchange) prepareHeader(header http.Header) {
 		header["Sec-Websocket-Key"] = []string{base64.StdEncoding.EncodeToString(key[:])}
 		x.connected, x.out.Method, upgrade = true, http.MethodGet, "websocket"
 	}
-	if upgrade != "" {
+	if x.upgrade = upgrade != ""; x.upgrade {
 		header["Connection"], header["Upgrade"] = []string{"Upgrade"}, []string{upgrade}
 	}
 	if in.TLS != nil && !in.TLS.HandshakeComplete {

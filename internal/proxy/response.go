@@ -97,9 +97,11 @@ func (x *exchange) deliver(w http.ResponseWriter, status int) error {
 	}
 	ours := w.Header()
 	delete(ours, "Server")
-	addValues(ours, "Via", responseVia(res))
+	via := append(slices.Clip(ours["Via"]), responseVia(res))
+	delete(ours, "Via") // so that there is usually nothing to merge with
 	incremental := isIncremental(res.Header) || isIncremental(header)
 	if incremental && x.responseBuffers != 0 && x.hasContent(status) {
+		ours["Via"] = via
 		return x.fail(refuseIncremental(), header)
 	}
 	if h := x.Stock.Headers; h != nil && h.Response != nil {
@@ -109,6 +111,7 @@ func (x *exchange) deliver(w http.ResponseWriter, status int) error {
 	} else {
 		copyEndToEnd(ours, header)
 	}
+	ours["Via"] = append(via, ours["Via"]...)
 	if len(res.Trailer) > 0 {
 		ours.Add("Trailer", strings.Join(slices.Sorted(maps.Keys(res.Trailer)), ", "))
 	}
@@ -125,7 +128,7 @@ func (x *exchange) deliver(w http.ResponseWriter, status int) error {
 			addValues(ours, http.TrailerPrefix+name, values)
 		}
 	}
-	x.facts.proxiedFor = time.Since(x.final.Lease.Start)
+	x.facts.delivered = true
 	return nil
 }
 
@@ -142,12 +145,12 @@ func isEventStream(header http.Header) bool {
 	return strings.EqualFold(strings.TrimSpace(mediaType), "text/event-stream")
 }
 
-func responseVia(res *http.Response) []string {
+func responseVia(res *http.Response) string {
 	value := via(res.ProtoMajor, res.ProtoMinor)
 	if protocol, _, ok := strings.Cut(res.Proto, "/"); ok && !strings.EqualFold(protocol, "HTTP") {
 		value = protocol + "/" + value
 	}
-	return []string{value}
+	return value
 }
 
 func (x *exchange) hasContent(status int) bool {

@@ -30,7 +30,7 @@ type conn struct {
 
 	key         string // the connKey of the client that dialed it
 	idleTimeout time.Duration
-	idleSince   time.Time
+	idleSince   time.Duration // from epoch
 	reused      bool
 
 	readLimit int64 // bytes that may still be read

@@ -28,7 +28,7 @@ type Endpoint struct {
 	connectTime atomic.Int64  // smoothed, in nanoseconds
 	idleLimit   atomic.Int64  // from the upstream's Keep-Alive header, in nanoseconds
 	http2With   atomic.Uint64 // the id of the last client that it chose HTTP/2 with
-	answeredAt  atomic.Int64  // through Caddy's transport, in Unix nanoseconds
+	warmUntil   atomic.Int64  // for Caddy's transport, in nanoseconds from epoch
 
 	mu       sync.Mutex
 	idle     []*conn // the most recently used last

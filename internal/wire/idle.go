@@ -10,6 +10,9 @@ import (
 
 const sweepInterval = 2 * time.Second
 
+// Measuring from here takes one reading of the clock, where time.Now takes two.
+var epoch = time.Now()
+
 // noteKeepAlive learns from "Keep-Alive: timeout=n" when to retire idle
 // connections: a second early, or at half time if that is later.
 func (e *Endpoint) noteKeepAlive(header http.Header) {
@@ -34,7 +37,7 @@ func (e *Endpoint) outlived(idle time.Duration) bool {
 }
 
 func (e *Endpoint) usable(c *conn) bool {
-	idle := time.Since(c.idleSince)
+	idle := time.Since(epoch) - c.idleSince
 	return idle < c.idleTimeout && !e.outlived(idle) && c.quiet()
 }
 
@@ -59,7 +62,7 @@ func (e *Endpoint) takeIdle(key string) *conn {
 }
 
 func (e *Endpoint) putIdle(c *conn, limit int) {
-	c.reused, c.idleSince = true, time.Now()
+	c.reused, c.idleSince = true, time.Since(epoch)
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if e.unpooled || len(e.idle) >= limit {

@@ -98,7 +98,7 @@ func (t *Trip) exchange(ctx context.Context, c *conn) (*http.Response, *outcome.
 		return res, nil
 	}
 	b.source, res.Body = res.Body, b
-	if encoding := res.Header["Content-Encoding"]; askGzip && len(encoding) > 0 && strings.EqualFold(encoding[0], "gzip") {
+	if askGzip && strings.EqualFold(first(res.Header["Content-Encoding"]), "gzip") {
 		res.Header, t.rawHeader = res.Header.Clone(), ""
 		delete(res.Header, "Content-Encoding")
 		delete(res.Header, "Content-Length")

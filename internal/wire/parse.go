@@ -106,22 +106,22 @@ func cutLine(text string) (line, rest string) {
 }
 
 func cutField(line string) (name, value string, ok bool) {
-	canonical, upper := true, true
-	for i := range len(line) {
-		switch c := line[i]; {
-		case c == ':' && i > 0:
-			if name, value = line[:i], line[i+1:]; !canonical {
-				name = textproto.CanonicalMIMEHeaderKey(name)
-			}
-			return name, textproto.TrimString(value), validValue(value)
-		case !httpguts.IsTokenRune(rune(c)):
-			return "", "", false
-		case upper && 'a' <= c && c <= 'z', !upper && 'A' <= c && c <= 'Z':
-			canonical = false
-		}
-		upper = line[i] == '-'
+	name, value, ok = strings.Cut(line, ":")
+	if !isCommonName(name) {
+		ok, name = ok && httpguts.ValidHeaderFieldName(name), textproto.CanonicalMIMEHeaderKey(name)
 	}
-	return "", "", false
+	return name, textproto.TrimString(value), ok && validValue(value)
+}
+
+// isCommonName spares the names in most messages a check of each letter.
+func isCommonName(name string) bool {
+	switch name {
+	case "Accept", "Accept-Encoding", "Accept-Language", "Accept-Ranges", "Authorization", "Cache-Control", "Connection",
+		"Content-Length", "Content-Type", "Cookie", "Date", "Last-Modified", "Referer", "Server", "Set-Cookie", "User-Agent",
+		"Vary", "Via", "X-Forwarded-For", "X-Forwarded-Host", "X-Forwarded-Proto":
+		return true
+	}
+	return false
 }
 
 // validValue is httpguts.ValidHeaderFieldValue, eight bytes at a time while there is no control character.

@@ -33,7 +33,7 @@ func (t *Trip) doTransport(ctx context.Context, gate func() bool) (*http.Respons
 		failure, again := f.land(err)
 		if failure == nil {
 			t.Endpoint.noteKeepAlive(res.Header)
-			t.Endpoint.answeredAt.Store(time.Now().UnixNano())
+			t.Endpoint.warmUntil.Store(int64(time.Since(epoch) + warmFor))
 			res.Body = f.own(res)
 			return res, nil
 		}

@@ -74,7 +74,7 @@ func (t *Trip) Warm() bool {
 		t.conn = t.Endpoint.takeIdle(t.Client.connKey)
 		return t.conn != nil
 	default:
-		return time.Since(time.Unix(0, t.Endpoint.answeredAt.Load())) < warmFor
+		return time.Since(epoch) < time.Duration(t.Endpoint.warmUntil.Load())
 	}
 }
 
@@ -164,7 +164,7 @@ func Validate(req *http.Request) error {
 		return errors.New("control character in the host")
 	}
 	for name, values := range req.Header {
-		if !httpguts.ValidHeaderFieldName(name) {
+		if !isCommonName(name) && !httpguts.ValidHeaderFieldName(name) {
 			return fmt.Errorf("invalid header name %q", name)
 		}
 		for _, value := range values {
