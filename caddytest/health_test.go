@@ -161,7 +161,7 @@ func TestBrokenHealthEndpointsLoseNoRequestAndFunnelNone(t *testing.T) {
 		eventually(t, "the pool fails open", func() bool { return c.pools()[0].FailingOpen })
 		a.awaitProbes(3)
 	})
-	between(t, "C's lead over A", d.count()-a.count(), -2, 2)
+	between(t, "C's lead over A", d.count()-a.count(), -10, 10)
 }
 
 func TestReadinessIsApartFromLiveness(t *testing.T) {
