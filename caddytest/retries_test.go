@@ -279,9 +279,10 @@ func TestClientsFaultsCountAgainstNoUpstream(t *testing.T) {
 	forEach(t, transports, func(t *testing.T, tr transport) {
 		var complete atomic.Int64
 		reads := func(_ http.ResponseWriter, r *http.Request) {
-			if _, err := io.Copy(io.Discard, r.Body); err == nil {
-				complete.Add(1)
+			if _, err := io.Copy(io.Discard, r.Body); err != nil {
+				panic(http.ErrAbortHandler)
 			}
+			complete.Add(1)
 		}
 		a, b := tr.upstream(t, "A").does(reads), tr.upstream(t, "B").does(reads)
 		c := startCaddy(t, "request_body {\nmax_size 100KB\n}\nresilient_proxy %s %s {\nlb_retry_match method PUT\nfail_duration 1m\nheader_up X-Q {query.q}\n%s\n}", a, b, tr)

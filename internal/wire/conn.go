@@ -71,12 +71,10 @@ func (c *conn) Read(p []byte) (int, error) {
 	}
 	n, err := c.socket.Read(p[:min(int64(len(p)), c.readLimit)])
 	c.readLimit -= int64(n)
-	if err != nil {
-		if cause := c.cause.Load(); cause != nil {
-			err = *cause
-		}
-		c.readErr = err
+	if cause := c.cause.Load(); cause != nil {
+		n, err = 0, *cause // what came since may be an answer to the abort itself
 	}
+	c.readErr = err
 	return n, err
 }
 
