@@ -18,6 +18,9 @@ var (
 	soakSeed   = flag.Uint64("seed", 1, "TestSoak's seed")
 )
 
+// Go's HTTP/2 client keeps a closed connection's buffers until its idle timeout, which is two minutes by default.
+const briefKeepAlive = "keepalive 3s"
+
 // TestSoak mixes faults, reloads, drains and clients that leave. Whatever fails, no
 // POST may run twice, no client may get another's response, and nothing may be left over.
 func TestSoak(t *testing.T) {
@@ -56,7 +59,7 @@ func TestSoak(t *testing.T) {
 			oneOf(random, "", "hedge", "hedge 5ms\nlb_retries 3", "retry_on errors 503\nretry_timeout 300ms", "lb_try_duration 300ms\nunhealthy_request_count 2"),
 			oneOf(random, "", "health_check connect\nfail_open\n"+often, "ready_uri /ready\nready_header", "fail_duration 200ms\nslow_start 1s"),
 			oneOf(random, "", "lb_policy cookie", "lb_policy round_robin", "header_up X {upstream_hostport}"),
-			oneOf(random, inline, inline, netHTTP, overH2C).with(oneOf(random, "", "response_header_timeout 100ms")))
+			oneOf(random, inline, inline, netHTTP, overH2C).with(briefKeepAlive, oneOf(random, "", "response_header_timeout 100ms")))
 	}
 	random := rand.New(rand.NewPCG(*soakSeed, 0))
 	c := startCaddy(t, "resilient_proxy %s", pool[0])
@@ -95,8 +98,10 @@ func TestSoak(t *testing.T) {
 		}
 	}
 	clients.Wait()
+	mu.Lock()
 	t.Log(served, "requests served of", len(posts), "that reached an upstream")
 	between(t, "requests served", served, 20, len(posts))
+	mu.Unlock()
 	eventually(t, "every slot and buffer is released", func() bool {
 		return c.metric("caddy_resilient_proxy_(in_flight|held_requests|recorded_bytes)") == 0
 	})
