@@ -13,20 +13,20 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/directive"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
 
 func init() {
-	httpcaddyfile.RegisterHandlerDirective("resilient_proxy", parseCaddyfile)
-	httpcaddyfile.RegisterDirectiveOrder("resilient_proxy", httpcaddyfile.Before, "reverse_proxy")
+	directive.Register(&directive.Replacement{Name: "resilient_proxy", Stock: "reverse_proxy", Parse: parseCaddyfile})
 }
 
 // parser takes our subdirectives out of the block, and gives the rest to stock's parser.
 type parser struct {
 	*Handler
 	head     line
-	forStock []line // with each backend's addresses as a "to", so that stock can infer the scheme
-	topLevel []line // the "to" lines that are not a backend's
+	forStock []line
+	sources  [][]line // the "to" and "dynamic" lines of each named backend
 	matchers map[string]caddyhttp.ResponseMatcher
 	seen     map[string]line
 	backup   *upstreams.Backend
@@ -65,8 +65,29 @@ type parser struct {
 //
 //	    error_status <error type> <status>
 //	}
-func parseCaddyfile(helper httpcaddyfile.Helper) (caddyhttp.MiddlewareHandler, error) {
-	head, body := splitBlock(helper.Dispenser)
+func parseCaddyfile(helper httpcaddyfile.Helper, _ httpcaddyfile.UnmarshalFunc) ([]httpcaddyfile.ConfigValue, error) {
+	helper.Next()
+	matcher, err := helper.ExtractMatcherSet()
+	if err != nil {
+		return nil, err
+	}
+	handler, err := parseHandler(helper.Dispenser, func(d *caddyfile.Dispenser, stock *reverseproxy.Handler) error {
+		if err := stock.UnmarshalCaddyfile(d); err != nil {
+			return err
+		}
+		return stock.FinalizeUnmarshalCaddyfile(helper)
+	})
+	if err != nil {
+		return nil, err
+	}
+	return helper.NewRoute(matcher, handler), nil
+}
+
+// stockParser reads a line, with no matcher and none of our subdirectives, into stock's handler.
+type stockParser func(*caddyfile.Dispenser, *reverseproxy.Handler) error
+
+func parseHandler(d *caddyfile.Dispenser, parseStock stockParser) (*Handler, error) {
+	head, body := splitBlock(d)
 	p := parser{Handler: new(Handler), head: head.withoutCommas(), matchers: make(map[string]caddyhttp.ResponseMatcher), seen: make(map[string]line)}
 	// Matchers first, since retry_on may stand above the one that it names.
 	for i, l := range body {
@@ -81,7 +102,7 @@ func parseCaddyfile(helper httpcaddyfile.Helper) (caddyhttp.MiddlewareHandler, e
 			return nil, err
 		}
 	}
-	if err := p.parseStock(helper); err != nil {
+	if err := p.parseRest(parseStock); err != nil {
 		return nil, err
 	}
 	if err := p.validate(); err != nil {
@@ -105,9 +126,6 @@ func (p *parser) parse(l line) error {
 	case name == "backup":
 		return p.parseBackup(l)
 	case !isOurs:
-		if name == "to" {
-			p.topLevel = append(p.topLevel, l)
-		}
 		p.forStock = append(p.forStock, l)
 		return nil
 	case repeated && !o.repeats:
@@ -120,24 +138,34 @@ func (p *parser) parse(l line) error {
 	return l.wrap(o.parse(p, args))
 }
 
-func (p *parser) parseStock(helper httpcaddyfile.Helper) error {
+func (p *parser) parseRest(parseStock stockParser) error {
 	var stock reverseproxy.Handler
-	if err := stock.UnmarshalCaddyfile(joinBlock(p.head, p.forStock)); err != nil {
+	own := append([]line{p.head}, named("to", p.forStock)...)
+	if err := checkAddresses(own, false); err != nil {
+		return err
+	}
+	head, body := p.head, p.forStock
+	if len(p.sources) > 0 {
+		// Stock infers the transport from the addresses, so it gets those of every backend that have a scheme.
+		schemed, err := p.checkSchemes(own)
+		if err != nil {
+			return err
+		}
+		head, body = head[:1], append(schemed, slices.DeleteFunc(slices.Clone(body), func(l line) bool { return l.name() == "to" })...)
+	}
+	if err := parseStock(joinBlock(head, body), &stock); err != nil {
 		if strings.HasPrefix(err.Error(), "unrecognized subdirective") {
 			ours := strings.Join(slices.Sorted(maps.Keys(options)), ", ")
 			return fmt.Errorf("%w: expected a subdirective of reverse_proxy, or backend, backup, %s", err, ours)
 		}
 		return err
 	}
-	if err := stock.FinalizeUnmarshalCaddyfile(helper); err != nil {
-		return err
-	}
-	if len(p.Backends) > 0 {
-		var own reverseproxy.Handler
-		if err := own.UnmarshalCaddyfile(joinBlock(p.head, p.topLevel)); err != nil {
+	if len(p.sources) > 0 {
+		var topLevel reverseproxy.Handler
+		if err := topLevel.UnmarshalCaddyfile(joinBlock(p.head, own[1:])); err != nil {
 			return err
 		}
-		stock.Upstreams = own.Upstreams
+		stock.Upstreams = topLevel.Upstreams
 	}
 	if stock.LoadBalancing != nil {
 		made(&p.LoadBalancing).LoadBalancing = *stock.LoadBalancing
@@ -205,12 +233,15 @@ func (p *parser) parseBackup(l line) error {
 
 // addBackend has stock's parser read a backend's "to" and "dynamic" lines.
 func (p *parser) addBackend(b *upstreams.Backend, at line, sources []line) error {
+	if err := checkAddresses(named("to", sources), true); err != nil {
+		return err
+	}
 	var stock reverseproxy.Handler
 	if err := stock.UnmarshalCaddyfile(joinBlock(at[:1], sources)); err != nil {
 		return err
 	}
 	b.Upstreams, b.DynamicUpstreamsRaw = append(b.Upstreams, stock.Upstreams...), stock.DynamicUpstreamsRaw
-	p.forStock = append(p.forStock, slices.DeleteFunc(sources, func(l line) bool { return l.name() != "to" })...)
+	p.sources = append(p.sources, sources)
 	switch twin := slices.IndexFunc(p.Backends, func(other *upstreams.Backend) bool { return other.Name == b.Name }); {
 	case twin < 0:
 		p.Backends = append(p.Backends, b)

@@ -33,6 +33,10 @@ func joinBlock(head line, body []line) *caddyfile.Dispenser {
 
 func (l line) name() string { return l[0].Text }
 
+func named(name string, lines []line) []line {
+	return slices.DeleteFunc(slices.Clone(lines), func(l line) bool { return l.name() != name })
+}
+
 func (l line) renamed(name string) line {
 	l = slices.Clone(l)
 	l[0].Text = name

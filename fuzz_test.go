@@ -8,7 +8,7 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
-	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 )
 
 // Any block gives an error, or a handler whose JSON loads as a valid one.
@@ -26,7 +26,9 @@ func FuzzDirective(f *testing.F) {
 		if err != nil || strings.Contains(strings.ToLower(lines), "handle_response") { // that needs the whole adapter
 			return
 		}
-		handler, err := parseCaddyfile(httpcaddyfile.Helper{Dispenser: caddyfile.NewDispenser(tokens)})
+		handler, err := parseHandler(caddyfile.NewDispenser(tokens), func(d *caddyfile.Dispenser, stock *reverseproxy.Handler) error {
+			return stock.UnmarshalCaddyfile(d)
+		})
 		if err != nil {
 			return
 		}

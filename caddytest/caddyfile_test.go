@@ -34,7 +34,7 @@ func canonical(config string) string {
 
 func TestStockFixturesAdaptWhenRenamed(t *testing.T) {
 	root := strings.TrimSpace(string(must(exec.Command("go", "list", "-m", "-f", "{{.Dir}}", "github.com/caddyserver/caddy/v2").Output())))
-	directive, compared := regexp.MustCompile(`(?m)(^|\s)reverse_proxy(\s|$)`), 0
+	directive, compared := regexp.MustCompile(`(?m)(^|\s)(?:reverse_(proxy)|(php_fastcgi))(\s|$)`), 0
 	for _, file := range must(filepath.Glob(filepath.Join(root, "caddytest/integration/caddyfile_adapt/*.caddyfiletest"))) {
 		text, _, _ := strings.Cut(string(must(os.ReadFile(file))), "----------")
 		if !directive.MatchString(text) {
@@ -42,7 +42,7 @@ func TestStockFixturesAdaptWhenRenamed(t *testing.T) {
 		}
 		compared++
 		want, stockErr := adapt(text)
-		got, err := adapt(directive.ReplaceAllString(text, "${1}resilient_proxy$2"))
+		got, err := adapt(directive.ReplaceAllString(text, "${1}resilient_$2$3$4"))
 		equal(t, filepath.Base(file)+fmt.Sprint(" fails: ", err), err != nil, stockErr != nil)
 		equal(t, filepath.Base(file), strings.ReplaceAll(got, "esilient_proxy", "everse_proxy"), want)
 	}

@@ -67,18 +67,34 @@ func TestGRPC(t *testing.T) {
 	c.awaitState(a, "healthy")
 }
 
-func TestPHPFPM(t *testing.T) {
-	t.Parallel()
-	fpm, a := needs(t, "php-fpm", "php-fpm8.2", "php-fpm8.3", "php-fpm8.4"), inline.dead(t, "A")
-	a.address = "unix/" + socketPath(t)
-	root := filepath.Dir(a.address[len("unix/"):])
-	for name, script := range map[string]string{
-		"index.php":  `<?php header("X-Php: 1"); http_response_code(201); echo $_SERVER["REQUEST_METHOD"], " ", $_SERVER["PATH_INFO"], " ", strlen(file_get_contents("php://input"));`,
-		"health.php": `<?php echo "fine";`,
-		"sleep.php":  `<?php sleep(15);`,
-	} {
+// startPHP runs php-fpm on a unix socket, and returns the scripts' directory and the address.
+func startPHP(t *testing.T, workers int, scripts map[string]string) (root, address string) {
+	fpm, socket := needs(t, "php-fpm", "php-fpm8.2", "php-fpm8.3", "php-fpm8.4"), socketPath(t)
+	root = filepath.Dir(socket)
+	for name, script := range scripts {
 		check(os.WriteFile(filepath.Join(root, name), []byte(script), 0o600))
 	}
+	config := writeFile(t, "fpm.conf", fmt.Sprintf("[global]\nerror_log=%s/log\n[www]\nlisten=%s\npm=static\npm.max_children=%d\n", root, socket, workers))
+	cmd := exec.Command(fpm, "--nodaemonize", "--allow-to-run-as-root", "--fpm-config", config)
+	check(cmd.Start())
+	t.Cleanup(func() {
+		check(cmd.Process.Signal(os.Interrupt))
+		_ = cmd.Wait()
+	})
+	eventually(t, "php-fpm listens", func() bool {
+		conn, err := net.Dial("unix", socket)
+		return err == nil && conn.Close() == nil
+	})
+	return root, "unix/" + socket
+}
+
+func TestPHPFPM(t *testing.T) {
+	t.Parallel()
+	root, address := startPHP(t, 3, map[string]string{
+		"index.php": `<?php header("X-Php: 1"); http_response_code(201); echo $_SERVER["REQUEST_METHOD"], " ", $_SERVER["PATH_INFO"], " ", strlen(file_get_contents("php://input"));`,
+		"sleep.php": `<?php sleep(15);`,
+	})
+	a := &upstream{name: "A", address: address}
 	c := startCaddy(t, `resilient_proxy %s %s {
 		retry_timeout 2s
 		health_uri /health.php
@@ -90,13 +106,7 @@ func TestPHPFPM(t *testing.T) {
 		}
 	}`, mock.FreeAddress(), a, often, root)
 	c.awaitState(a, "unhealthy")
-	config := writeFile(t, "fpm.conf", fmt.Sprintf("[global]\nerror_log=%[1]s/log\n[www]\nlisten=%[1]s/s\npm=static\npm.max_children=3\n", root))
-	cmd := exec.Command(fpm, "--nodaemonize", "--allow-to-run-as-root", "--fpm-config", config)
-	check(cmd.Start())
-	defer func() {
-		check(cmd.Process.Signal(os.Interrupt))
-		_ = cmd.Wait()
-	}()
+	check(os.WriteFile(filepath.Join(root, "health.php"), []byte(`<?php echo "fine";`), 0o600))
 	c.awaitState(a, "healthy")
 
 	equal(t, "header", c.get("/index.php/a").expect(t, 201, "GET /a 0").header.Get("X-Php"), "1")
