@@ -23,16 +23,18 @@ transport http {
 	response_header_timeout 500ms
 }`
 
-var allContenders = []contender{
-	caddyContender(ours, ours, ""),
-	caddyContender(ours+", tuned", ours, `
+const tuned = `
 lb_try_duration 2500ms
 retry_backoff 25ms 100ms
 hedge
 health_uri /health
 health_interval 250ms
 health_timeout 250ms
-fail_open`+caddyTimeouts),
+fail_open` + caddyTimeouts
+
+var allContenders = []contender{
+	caddyContender(ours, ours, ""),
+	caddyContender(ours+", tuned", ours, tuned),
 	caddyContender(stock, stock, ""),
 	caddyContender(stock+", tuned", stock, `
 lb_policy least_conn

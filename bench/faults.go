@@ -136,6 +136,9 @@ func openLoop(p *process, c *cluster, length time.Duration) (t toll) {
 
 func faults() {
 	contenders := slices.DeleteFunc(slices.Clone(allContenders), func(c contender) bool { return c.needs != "" && !installed(c.needs) })
+	if *baseline != "" {
+		contenders = append(contenders[:2], caddyContender("baseline", ours, ""), caddyContender("baseline, tuned", ours, tuned))
+	}
 	heading := []string{"Fault"}
 	for _, c := range contenders {
 		heading = append(heading, c.name)

@@ -104,8 +104,12 @@ func port(address string) string { return address[strings.LastIndex(address, ":"
 // startCaddy serves one site with the given directives.
 func startCaddy(name, directives string, globals ...string) *process {
 	address, admin := mock.FreeAddress(), mock.FreeAddress()
+	binary := *caddy
+	if *baseline != "" && !strings.HasPrefix(name, ours) {
+		name, binary, directives = "baseline", *baseline, strings.ReplaceAll(directives, stock, ours)
+	}
 	config := writeFile("Caddyfile", caddyfile(admin, port(address)+" {\n"+directives+"\n}", globals...))
-	p := start(name, address, proxyCore, *caddy, "run", "--adapter", "caddyfile", "--config", config)
+	p := start(name, address, proxyCore, binary, "run", "--adapter", "caddyfile", "--config", config)
 	p.admin = admin
 	return p
 }

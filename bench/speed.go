@@ -109,7 +109,6 @@ func get(url string) []byte {
 }
 
 func speed() {
-	hasTraefik, hasHAProxy := installed("traefik"), installed("haproxy")
 	o := startOrigin()
 	printHeading("Case", "Proxy", "CPU µs/request", "Stock's over this", "Requests/s", "p99 ms")
 	var groups []barGroup
@@ -130,17 +129,8 @@ func speed() {
 		addresses := o.plain[:c.upstreams]
 		upstreams := strings.Join(addresses, " ")
 		proxies := []*process{startCaddy(stock, stock+" "+upstreams), startCaddy(ours, ours+" "+upstreams)}
-		if hasTraefik {
-			servers := each("[[http.services.pool.loadBalancer.servers]]\nurl = \"http://$item\"\n", addresses)
-			proxies = append(proxies, startTraefik(servers, "--experimental.fastProxy=true", "--serversTransport.maxIdleConnsPerHost=1024"))
-			time.Sleep(time.Second) // it listens before it has read its routes
-		}
-		proxies = append(proxies, startNginxProxy(each("server $item;", addresses), "proxy_buffers 8 64k; proxy_max_temp_file_size 0;"))
-		if hasHAProxy {
-			proxies = append(proxies, startHAProxy(each("\tserver s$n $item\n", addresses)))
-		}
-		if bodySizes[c.path] == 1<<10 { // respond copies a larger body more often than a proxy does
-			proxies = append(proxies, startCaddy("respond", "respond "+strings.Repeat("x", 1<<10)))
+		if *baseline == "" {
+			proxies = append(proxies, startPeers(addresses, bodySizes[c.path])...)
 		}
 		group := barGroup{title: c.name}
 		for i, f := range compare(c.name, wrk("http", c.path, c.connections), proxies...) {
@@ -151,4 +141,20 @@ func speed() {
 		groups = append(groups, group)
 	}
 	drawChart("speed.svg", "Proxy CPU for each request, in µs (less is better)", groups)
+}
+
+func startPeers(addresses []string, bodySize int) (proxies []*process) {
+	if installed("traefik") {
+		servers := each("[[http.services.pool.loadBalancer.servers]]\nurl = \"http://$item\"\n", addresses)
+		proxies = append(proxies, startTraefik(servers, "--experimental.fastProxy=true", "--serversTransport.maxIdleConnsPerHost=1024"))
+		time.Sleep(time.Second) // it listens before it has read its routes
+	}
+	proxies = append(proxies, startNginxProxy(each("server $item;", addresses), "proxy_buffers 8 64k; proxy_max_temp_file_size 0;"))
+	if installed("haproxy") {
+		proxies = append(proxies, startHAProxy(each("\tserver s$n $item\n", addresses)))
+	}
+	if bodySize == 1<<10 { // respond copies a larger body more often than a proxy does
+		proxies = append(proxies, startCaddy("respond", "respond "+strings.Repeat("x", 1<<10)))
+	}
+	return proxies
 }
