@@ -129,7 +129,7 @@ func (a *App) activate() {
 	pools := make([]admin.Pool, len(a.sites))
 	for i, s := range a.sites {
 		s.activate()
-		pools[i] = admin.Pool{Pool: s.proxy.Pool, History: s.proxy.History}
+		pools[i] = admin.Pool{Pool: s.proxy.Pool, History: s.proxy.History, Probes: s.probes}
 	}
 	admin.Publish(pools)
 }

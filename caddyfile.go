@@ -151,7 +151,7 @@ func (p *parser) parseRest(parseStock stockParser) error {
 		if err != nil {
 			return err
 		}
-		head, body = head[:1], append(schemed, slices.DeleteFunc(slices.Clone(body), func(l line) bool { return l.name() == "to" })...)
+		head, body = head[:1], slices.Concat(schemed, slices.DeleteFunc(slices.Clone(body), func(l line) bool { return l.name() == "to" }))
 	}
 	if err := parseStock(joinBlock(head, body), &stock); err != nil {
 		if strings.HasPrefix(err.Error(), "unrecognized subdirective") {

@@ -95,7 +95,7 @@ func (s *site) provisionPool(ctx caddy.Context, h *Handler, lb *LoadBalancing, h
 		if err != nil {
 			return fmt.Errorf("circuit_breaker: %w", err)
 		}
-		s.pool.Breaker = breaker.(reverseproxy.CircuitBreaker)
+		s.pool.Breaker = upstreams.GuardBreaker(breaker.(reverseproxy.CircuitBreaker), s.proxy.Logger)
 	}
 	return nil
 }
@@ -181,5 +181,6 @@ func (s *site) announce(change upstreams.Change) {
 		data["host"], data["previous"] = change.Address, string(change.Previous)
 	}
 	s.proxy.Logger.Log(level, subject+" state changed", fields...)
+	defer upstreams.LogPanic(s.proxy.Logger, "an event handler")
 	s.events.Emit(s.ctx, string(change.State), data)
 }

@@ -183,3 +183,29 @@ func TestMetrics(t *testing.T) {
 		equal(t, name, c.metric("caddy_resilient_proxy_"+name), want)
 	}
 }
+
+func TestNoHeaderValueOrQueryIsShown(t *testing.T) {
+	forEach(t, plainHTTP1, func(t *testing.T, tr transport) {
+		const ok = "HTTP/1.1 200 OK\r\n"
+		c := startCaddy(t, "respond ok")
+		for _, response := range []string{
+			ok + "Set-Cookie: id=hunter2\x00\r\n\r\n", ok + "Set-Cookie id=hunter2\r\n\r\n", ok + " id=hunter2\r\n\r\n", "Set-Cookie: id=hunter2\r\n\r\n",
+			ok + "Content-Length: hunter2\r\n\r\n", ok + "Content-Length: 1\r\nContent-Length: hunter2\r\n\r\n", ok + "Transfer-Encoding: hunter2\r\n\r\n",
+			"HTTP/1.1 101 OK\r\nConnection: upgrade\r\nUpgrade: hunter2\r\n\r\n",
+			ok + "Transfer-Encoding: chunked\r\n\r\n0\r\nSet-Cookie id=hunter2\r\n\r\n",
+		} {
+			a := scripted(t, says(response))
+			c.reload("resilient_proxy %s {\n%s\n}", a, tr)
+			c.get("/bad")
+			eventually(t, "there is an error", func() bool { return c.state(a).LastError != "" })
+			equal(t, "the API has it, after "+response, strings.Contains(c.api("GET", "/pools").body, "hunter2"), false)
+		}
+		for _, response := range []string{"nonsense\r\n", "HTTP/1.1 302 Found\r\nLocation: /%zz?hunter2\r\n\r\n", "HTTP/1.1 302 Found\r\nLocation: /bad?hunter2\r\nConnection: close\r\n\r\n"} {
+			a := scripted(t, says(response))
+			c.reload("resilient_proxy %s {\nhealth_uri /bad?token=hunter2\nhealth_follow_redirects\n%s\n}", a, tr)
+			c.awaitState(a, "unhealthy")
+			equal(t, "the API has it, after "+response, strings.Contains(c.api("GET", "/pools").body, "hunter2"), false)
+		}
+		equal(t, "the log has it", strings.Contains(c.log.String(), "hunter2"), false)
+	})
+}

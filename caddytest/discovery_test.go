@@ -2,6 +2,7 @@ package caddytest
 
 import (
 	"fmt"
+	"os"
 	"testing"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/mock"
@@ -149,4 +150,64 @@ func TestAddressesFromPlaceholdersAddNoLabels(t *testing.T) {
 	c.get("/", "X-Port: 1-9").expect(t, 502)
 	equal(t, "connections to A", a.conns.Load(), 1)
 	equal(t, "attempts", c.metric(`caddy_resilient_proxy_attempts_total.*upstream="\(per request\)"`), 6)
+}
+
+func TestFailureOfOneAddressFamilyKeepsTheAnswer(t *testing.T) {
+	t.Parallel()
+	dns, a := newDNS(t), newUpstream(t, "A")
+	c := startCaddy(t, "resilient_proxy {\n%s}", dynamic(dns, "a node.test. "+portOf(a.address)))
+	c.get("/").expect(t, 200)
+	dns.Suffer(mock.FailureOfA)
+	for range 15 {
+		awaitQueries(t, dns, 3)
+		c.get("/").expect(t, 200)
+	}
+}
+
+func TestGracePeriodCoversANameThatVanishes(t *testing.T) {
+	onBoth(t, func(t *testing.T, proxy string) {
+		dns, a := newDNS(t), newUpstream(t, "A")
+		dns.Set("app.test.", srv(1, 1, a))
+		c := startCaddy(t, "%s {\ndynamic srv app.test. {\nrefresh 50ms\ngrace_period 60ms\nresolvers %s\n}\ntransport http {\nresolvers %[2]s\n}\n}", proxy, dns.Address)
+		c.get("/").expect(t, 200)
+		dns.Remove("app.test.")
+		until := dns.Queries() + 10
+		eventually(t, "DNS has been asked again", func() bool { return c.get("/").expect(t, 200).status == 200 && dns.Queries() >= until })
+	})
+}
+
+func TestSRVTargetsUseTheirResolvedAddresses(t *testing.T) {
+	t.Parallel()
+	dns, a := newDNS(t), overTLS.upstream(t, "A")
+	hole := must(mock.BlackHole("127.0.0.2:" + portOf(a.address)))
+	defer hole.Close()
+	dns.Set("app.test.", srv(1, 1, a))
+	c := startCaddy(t, "respond ok")
+	// Only the source's resolver knows the target, and the order of its addresses rotates.
+	for _, option := range []string{"tls_server_name {host}", ""} {
+		dns.Set("node.test.", "A 127.0.0.2", "A 127.0.0.1")
+		c.reload("resilient_proxy {\n%s%s\n}", dynamic(dns, "srv app.test."), overTLS.with(option, "keepalive off", "dial_timeout 1m", "dial_fallback_delay 20ms"))
+		for range 10 {
+			awaitQueries(t, dns, 1)
+			c.get("/").expect(t, 200, "A")
+		}
+	}
+}
+
+func TestAddressInAFileIsReadForEachRequest(t *testing.T) {
+	onBoth(t, func(t *testing.T, proxy string) {
+		a, b, _ := newUpstreams(t)
+		file := writeFile(t, "current", a.address)
+		c := startCaddy(t, "%s tcp/{file.%s}", proxy, file)
+		c.get("/").expect(t, 200, "A")
+		check(os.WriteFile(file, []byte(b.address), 0o600))
+		c.get("/").expect(t, 200, "B")
+	})
+}
+
+func TestNameFromAHeaderIsNotShown(t *testing.T) {
+	t.Parallel()
+	c := startCaddy(t, "resilient_proxy {header.X-Tenant}.test.:80 {\n%s\n}", inline.with("resolvers "+newDNS(t).Address))
+	c.get("/", "X-Tenant: hunter2").expectError(t, 502, "dns_error")
+	equal(t, "last error", c.pools()[0].upstream("(per request)").LastError, "connect: dns_error")
 }

@@ -81,6 +81,8 @@ type instance struct {
 	client         *http.Client
 	cmd            *exec.Cmd
 	log            lockedBuffer
+	descriptors    int  // the most that it may have open, if not 0
+	pluginsPanic   bool // on purpose
 }
 
 func newCaddy(t *testing.T) *instance {
@@ -119,6 +121,9 @@ func (c *instance) start(format string, args ...any) *instance {
 func (c *instance) run(caddyfile string) *instance {
 	c.t.Helper()
 	c.cmd = command(c.t, "caddy", "run", "--config", writeFile(c.t, "Caddyfile", caddyfile))
+	if c.descriptors > 0 {
+		c.cmd.Path, c.cmd.Args = "/bin/sh", append([]string{"sh", "-c", fmt.Sprintf(`ulimit -n %d && exec "$0" "$@"`, c.descriptors)}, c.cmd.Args...)
+	}
 	c.cmd.Stdout, c.cmd.Stderr = &c.log, &c.log
 	check(c.cmd.Start())
 	exited := make(chan struct{})
@@ -130,7 +135,11 @@ func (c *instance) run(caddyfile string) *instance {
 		_ = c.cmd.Process.Kill()
 		<-exited
 		output := c.log.String()
-		if at := regexp.MustCompile(`DATA RACE|panic|fatal error`).FindStringIndex(output); at != nil {
+		crash := `DATA RACE|panic|fatal error`
+		if c.pluginsPanic {
+			crash = `DATA RACE|(?m)^panic:|fatal error`
+		}
+		if at := regexp.MustCompile(crash).FindStringIndex(output); at != nil {
 			c.t.Errorf("Caddy reported:\n%.6000s", output[at[0]:])
 		} else if c.t.Failed() {
 			c.t.Logf("Caddy's log ends:\n%s", output[max(0, len(output)-2500):])
@@ -351,6 +360,33 @@ func later(request func() reply) <-chan reply {
 	done := make(chan reply, 1)
 	go func() { done <- request() }()
 	return done
+}
+
+// atOnce makes n requests side by side, and returns how many did not get a 200.
+func atOnce(n int, request func() reply) (failed int) {
+	replies := make([]<-chan reply, n)
+	for i := range replies {
+		replies[i] = later(request)
+	}
+	for _, done := range replies {
+		if r := <-done; r.err != nil || r.status != 200 {
+			failed++
+		}
+	}
+	return failed
+}
+
+const stock, ours = "reverse_proxy", "resilient_proxy"
+
+// onBoth runs a test of what stock gets right on stock, and on us.
+func onBoth(t *testing.T, test func(t *testing.T, proxy string)) {
+	t.Parallel()
+	for _, proxy := range []string{stock, ours} {
+		t.Run(proxy, func(t *testing.T) {
+			t.Parallel()
+			test(t, proxy)
+		})
+	}
 }
 
 // underLoad has four clients make one request after another while action runs, and returns how many they made.

@@ -1,8 +1,10 @@
 package caddytest
 
 import (
+	"bufio"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"strings"
 	"sync/atomic"
@@ -219,4 +221,67 @@ func TestUpstreamStateHeader(t *testing.T) {
 
 	c.reload(config, a, b, "")
 	equal(t, "the header without ready_header", c.do("POST", "/", "pay").expect(t, 503).header.Get("Upstream-State"), "refused")
+}
+
+func TestUnixSocketWithAHealthPortServes(t *testing.T) {
+	onBoth(t, func(t *testing.T, proxy string) {
+		a := inline.dead(t, "A").on("/health", answers(404, ""))
+		a.address = "unix/" + socketPath(t)
+		side := inline.dead(t, "side")
+		c := startCaddy(t, "%s %s {\nhealth_uri /health\nhealth_port %s\n%s}", proxy, a.start(), portOf(side.address), often)
+		eventually(t, "there have been two rounds", func() bool {
+			return a.conns.Load() >= 2 || strings.Count(c.log.String(), "health check failed") >= 2
+		})
+		c.get("/").expect(t, 200, "A")
+		if proxy == ours {
+			side.on("/health", answers(500, "")).start()
+			c.awaitState(a, "unhealthy")
+		}
+	})
+}
+
+// forwardProxy is an HTTP proxy, which may allow no CONNECT.
+func forwardProxy(t *testing.T, tunnels bool) *upstream {
+	return rawUpstream(t, func(conn net.Conn, in *bufio.Reader) {
+		req, err := http.ReadRequest(in)
+		if err != nil {
+			return
+		}
+		if req.Method == http.MethodConnect && !tunnels {
+			says("HTTP/1.1 403 Forbidden\r\n\r\n")(conn)
+			return
+		}
+		target, err := net.Dial("tcp", req.URL.Host)
+		if err != nil {
+			says("HTTP/1.1 502 Bad Gateway\r\n\r\n")(conn)
+			return
+		}
+		defer target.Close()
+		if req.Method == http.MethodConnect {
+			says("HTTP/1.1 200 OK\r\n\r\n")(conn)
+		} else {
+			_ = req.Write(target)
+		}
+		go func() { _, _ = io.Copy(conn, target) }()
+		_, _ = io.Copy(target, in)
+	})
+}
+
+func TestConnectCheckReachesThroughAForwardProxy(t *testing.T) {
+	t.Parallel()
+	c := startCaddy(t, "respond ok")
+	for _, test := range []struct {
+		transport
+		tunnels bool
+	}{{inline, true}, {inline, false}, {overTLS, true}} {
+		a, options := test.dead(t, "A"), test.with("network_proxy url http://"+forwardProxy(t, test.tunnels).address)
+		c.reload("resilient_proxy %s {\nhealth_check connect\nheader_up Host {upstream_hostport}\n%s%s\n}", a, often, options)
+		c.awaitState(a, "unhealthy")
+		contains(t, c.state(a).Reason, "connect: the forward proxy")
+		c.awaitState(a.start(), "healthy")
+		equal(t, "the check sent a request", a.count() > 0, !test.tunnels)
+		c.get("/").expect(t, 200, "A")
+	}
+	c.reload("resilient_proxy https://%s {\ntransport http {\nnetwork_proxy url http://%s\n}\n}", inline.dead(t, "A"), forwardProxy(t, true))
+	c.get("/").expectError(t, 502, "connection_refused")
 }

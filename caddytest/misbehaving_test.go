@@ -71,7 +71,11 @@ func TestMisbehavingUpstreamGetsAClearErrorAndLosesItsConnection(t *testing.T) {
 				r = readReply(in)
 			}
 			check(conn.Close())
-			r.expectError(t, 502, "http_protocol_error")
+			errorType := "http_protocol_error"
+			if name == "endless headers" || name == "endless line" {
+				errorType = "http_response_header_section_size"
+			}
+			r.expectError(t, 502, errorType)
 			c.get("/next").expect(t, 200, "/next")
 		}
 	})
@@ -213,4 +217,31 @@ func TestStrayBytesInsideTLSReachNoOtherClient(t *testing.T) {
 	c := startCaddy(t, "resilient_proxy %s {\n%s\n}", a, overTLS.with("read_buffer 64"))
 	c.get("/bad").expect(t, 200, noise(300))
 	equal(t, "the next response", c.do("POST", "/", "").body, "A")
+}
+
+func TestCutOffHeaderHasItsOwnErrorType(t *testing.T) {
+	forEach(t, plainHTTP1, func(t *testing.T, tr transport) {
+		c := startCaddy(t, "respond ok")
+		for _, start := range []string{"HTTP/1.1 2", "HTTP/1.1 200 OK\r\nCu", "HTTP/1.1 200 OK\r\nX: y\r\n"} {
+			a := scripted(t, func(conn net.Conn) {
+				says(start)(conn)
+				_ = conn.Close()
+			})
+			c.reload("resilient_proxy %s {\n%s\n}", a, tr)
+			c.get("/bad").expectError(t, 502, "http_response_incomplete")
+			c.reload("resilient_proxy %s {\nerror_status http_protocol_error 503\n%s\n}", a, tr)
+			c.get("/bad").expectError(t, 503, "http_response_incomplete")
+		}
+	})
+}
+
+func TestHandshakeTimeoutIsA504(t *testing.T) {
+	onBoth(t, func(t *testing.T, proxy string) {
+		silent := rawUpstream(t, func(_ net.Conn, in *bufio.Reader) { _, _ = io.Copy(io.Discard, in) })
+		c := startCaddy(t, "respond ok")
+		for _, option := range []string{"", netHTTP.options, "tls_server_name {host}"} {
+			c.reload("%s %s {\n%s\n}", proxy, silent, overTLS.with(option, "tls_timeout 100ms"))
+			c.get("/").expect(t, 504)
+		}
+	})
 }

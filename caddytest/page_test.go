@@ -1,7 +1,10 @@
 package caddytest
 
 import (
+	"bufio"
 	"context"
+	"net"
+	"net/http"
 	"os"
 	"os/exec"
 	"regexp"
@@ -26,8 +29,12 @@ func render(t *testing.T, browser, url string) string {
 
 func TestStatusPage(t *testing.T) {
 	browser := needs(t, "chromium", "chromium-browser", "google-chrome")
-	hostile := scripted(t, says("<img/src=x/onerror=document.title='run'><b>bold</b>\r\n"))
-	c := startCaddy(t, "resilient_proxy %s {\nname <i>api\n}\nresilient_proxy /many 127.0.0.1:1-1000", hostile)
+	// A forward proxy's refusal is among the few errors that repeat a peer's own words.
+	hostile, proxy := inline.dead(t, "A"), rawUpstream(t, func(conn net.Conn, in *bufio.Reader) {
+		_, _ = http.ReadRequest(in)
+		says("HTTP/1.1 502 <img/src=x/onerror=document.title='run'><b>bold</b>\r\n\r\n")(conn)
+	})
+	c := startCaddy(t, "resilient_proxy https://%s {\nname <i>api\n%s\n}\nresilient_proxy /many 127.0.0.1:1-1000", hostile, inline.with("network_proxy url http://"+proxy.address))
 	c.get("/bad").expect(t, 502)
 	contains(t, c.api("GET", "/").expect(t, 200).header.Get("Content-Security-Policy"), "default-src 'none'")
 
@@ -48,6 +55,6 @@ func TestStatusPage(t *testing.T) {
 	c.fetch("POST", url+"drain?upstream="+hostile.address, "").expect(t, 404)
 
 	document := render(t, browser, url)
-	contains(t, document, "<title>resilient_proxy</title>", hostile.address, "&lt;i&gt;api", "&lt;b&gt;bold&lt;/b&gt;", "1,001 healthy", "Show 985 more upstreams", "<polyline")
+	contains(t, document, "resilient_proxy</title>", hostile.address, "&lt;i&gt;api", "&lt;b&gt;bold&lt;/b&gt;", "1,000 healthy", "Show 985 more upstreams", "<polyline")
 	equal(t, "markup from the upstream", strings.Contains(document, "<img"), false)
 }

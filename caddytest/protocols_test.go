@@ -2,7 +2,6 @@ package caddytest
 
 import (
 	"bufio"
-	"crypto/tls"
 	"fmt"
 	"io"
 	"net"
@@ -13,7 +12,6 @@ import (
 	"testing"
 
 	"github.com/pires/go-proxyproto"
-	"github.com/quic-go/quic-go/http3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials"
@@ -63,6 +61,14 @@ func TestGRPC(t *testing.T) {
 	equal(t, "reason", c.state(a).Reason, "grpc: NOT_SERVING")
 
 	checks.SetServingStatus("pay", serving)
+	secure, overTLS := inline.dead(t, "secure"), grpc.NewServer(grpc.Creds(credentials.NewServerTLSFromCert(new(mock.Certificate()))))
+	grpc_health_v1.RegisterHealthServer(overTLS, checks)
+	secureListener := must(net.Listen("tcp", secure.address))
+	go func() { _ = overTLS.Serve(secureListener) }()
+	defer overTLS.Stop()
+	c.reload("resilient_proxy %s {\n%s\n}", secure, overH2)
+	equal(t, "over TLS", must(client.Check(t.Context(), new(grpc_health_v1.HealthCheckRequest), grpc.WaitForReady(true))).GetStatus(), serving)
+
 	c.reload("resilient_proxy %s {\nhealth_check grpc pay\n%s}", a, often) // the probe needs no h2c from the traffic
 	c.awaitState(a, "healthy")
 }
@@ -130,11 +136,7 @@ func TestMutualTLSAndServerNameFromAPlaceholder(t *testing.T) {
 func TestHTTP3Upstream(t *testing.T) {
 	t.Parallel()
 	a := inline.dead(t, "A").does(digests)
-	server := &http3.Server{Handler: a, TLSConfig: &tls.Config{Certificates: []tls.Certificate{mock.Certificate()}}}
-	packets := must(net.ListenPacket("udp", a.address))
-	defer packets.Close()
-	go func() { _ = server.Serve(packets) }()
-	defer server.Close()
+	serveHTTP3(t, a)
 	dead := inline.dead(t, "dead")
 	const config = "resilient_proxy https://%s https://%s {\nlb_policy first\nhealth_check tls\nhealth_timeout 2s\ntransport http {\nversions 3\ntls_insecure_skip_verify\n}\n}"
 	c := startCaddy(t, config, dead, a)

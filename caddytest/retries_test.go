@@ -81,9 +81,6 @@ func TestIdleConnectionsAreNotEachTriedInTurn(t *testing.T) {
 		c.get("/").expect(t, 200, "ok")
 		equal(t, "new connections for the resend", a.conns.Load()-conns, 1)
 
-		if tr == inline || tr == overTLS { // net/http gives up its other idle connections to get a new one
-			equal(t, "connections kept", a.open.Load() >= 15, true)
-		}
 		a.does(resets).hits.Store(0)
 		c.get("/").expectError(t, 502, "connection_terminated")
 		equal(t, "requests at A", a.count(), 2)
@@ -105,16 +102,9 @@ func TestFailedHandshakeIsUnsent(t *testing.T) {
 func TestRefusedStreamIsUnsent(t *testing.T) {
 	t.Parallel()
 	var streams atomic.Int64
-	refuser := rawUpstream(t, func(conn net.Conn, in *bufio.Reader) {
-		_, _ = in.Discard(len(http2.ClientPreface))
-		framer := http2.NewFramer(conn, in)
-		for err := framer.WriteSettings(); err == nil; {
-			var frame http2.Frame
-			if frame, err = framer.ReadFrame(); err == nil && frame.Header().Type == http2.FrameHeaders {
-				streams.Add(1)
-				err = framer.WriteRSTStream(frame.Header().StreamID, http2.ErrCodeRefusedStream)
-			}
-		}
+	refuser := overH2C.framed(t, func(*http2.Framer) {}, func(f *http2.Framer, stream uint32) {
+		streams.Add(1)
+		_ = f.WriteRSTStream(stream, http2.ErrCodeRefusedStream)
 	})
 	c := startCaddy(t, "resilient_proxy %s %s {\nlb_policy first\noutlier_ejection off\n%s\n}", refuser, overH2C.upstream(t, "B").does(digests), overH2C)
 	for i, body := range []string{"", "pay", noise(30 << 10)} {
@@ -421,12 +411,14 @@ func TestErrorRoutesGetTheErrorAndAnUnsentBody(t *testing.T) {
 	a, fallback := inline.dead(t, "A"), newUpstream(t, "F").does(digests)
 	c := startCaddy(t, "resilient_proxy %s {\nproxy_status_name \"edge one\"\n}\nhandle_errors 502 {\nresilient_proxy %s\n}", a, fallback)
 	for _, body := range []string{"pay", noise(1 << 20)} {
-		r := c.do("POST", "/", body).expect(t, 200, digest(body))
-		equal(t, "Proxy-Status", r.header.Get("Proxy-Status"), `"edge one"; error=connection_refused`)
+		equal(t, "Proxy-Status", c.do("POST", "/", body).expect(t, 200, digest(body)).header.Get("Proxy-Status"), "")
 	}
 	a.does(resets).start()
 	c.do("POST", "/", "pay").expect(t, 502)
 	equal(t, "requests at the fallback", fallback.count(), 2)
+
+	c.reload("resilient_proxy %s {\nproxy_status_name \"edge one\"\n}\nhandle_errors {\nrespond sorry\n}", a)
+	equal(t, "Proxy-Status", c.get("/").expect(t, 502, "sorry").header.Get("Proxy-Status"), `"edge one"; error=connection_terminated`)
 }
 
 func TestAttemptsAreExplained(t *testing.T) {

@@ -123,3 +123,11 @@ func TestSlowStartRaisesANewUpstreamsShare(t *testing.T) {
 	c.reload("resilient_proxy %s %s {\nslow_start 1ms\nlb_policy random\n}", a, b)
 	between(t, "requests at B", c.tally(200)["B"], 65, 135)
 }
+
+func TestRetryTakesNoRoundRobinTurn(t *testing.T) {
+	t.Parallel()
+	a, b, d := newUpstreams(t)
+	c := startCaddy(t, "resilient_proxy %s %s %s {\nlb_policy round_robin\noutlier_ejection off\n}", a.does(answers(503, "")), b, d)
+	equal(t, "503s", c.tally(30)["503"], 0)
+	equal(t, "requests at A", a.count(), 10)
+}

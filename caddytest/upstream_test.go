@@ -15,6 +15,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/net/netutil"
+
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/mock"
 )
 
@@ -26,6 +28,8 @@ type upstream struct {
 	transport     transport
 	server        *http.Server
 	listener      net.Listener
+	slots         int // the most connections that it accepts at once, if not 0
+	configure     func(*http.Server)
 
 	hits, conns, open atomic.Int64 // requests other than probes; connections ever, and now
 	probes            atomic.Int64
@@ -116,6 +120,12 @@ func (u *upstream) start() *upstream {
 	server.Protocols.SetHTTP2(u.transport.http2)
 	server.Protocols.SetUnencryptedHTTP2(u.transport.http2)
 	server.TLSConfig = &tls.Config{Certificates: []tls.Certificate{mock.Certificate()}, ClientAuth: tls.RequestClientCert}
+	if u.configure != nil {
+		u.configure(server)
+	}
+	if u.slots > 0 {
+		listener = netutil.LimitListener(listener, u.slots)
+	}
 	u.server, u.listener = server, listener
 	go func() {
 		if u.transport.tls {
@@ -207,6 +217,18 @@ func until(released <-chan struct{}) http.HandlerFunc {
 			_, _ = io.WriteString(w, "released")
 		case <-r.Context().Done():
 		}
+	}
+}
+
+// together answers once n requests have come.
+func together(n int64) http.HandlerFunc {
+	var seen atomic.Int64
+	all := make(chan struct{})
+	return func(w http.ResponseWriter, r *http.Request) {
+		if seen.Add(1) == n {
+			close(all)
+		}
+		until(all)(w, r)
 	}
 }
 

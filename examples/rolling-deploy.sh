@@ -5,7 +5,7 @@
 #
 # RESTART is your command. It gets one address, and returns when the new version
 # is listening there. CADDY is the binary, CADDY_ADMIN the admin API's address if
-# it is not the default, and WAIT how long a drain may take.
+# it is not the default, and WAIT how long a drain, or passing the checks, may take.
 #
 # If a step fails, the script stops, and leaves that upstream drained.
 set -eu

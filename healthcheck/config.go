@@ -147,7 +147,7 @@ func (c *Config) Provision(ctx caddy.Context, traffic *wire.Client) (probes Prob
 	}
 	a, r := c.active(), c.readiness()
 	base := Probe{
-		kind: a.kind(), port: a.Port, headers: a.Headers, method: http.MethodGet, scheme: a.Scheme,
+		kind: a.kind(), port: a.Port, headers: a.Headers, method: http.MethodGet, scheme: a.Scheme, traffic: traffic,
 		interval: 30 * time.Second, timeout: 5 * time.Second, fails: 1, passes: 1,
 	}
 	if base.kind == Connect || base.kind == TLS {

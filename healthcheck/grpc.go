@@ -9,6 +9,7 @@ import (
 	"io"
 	"net/http"
 	"net/url"
+	"strconv"
 
 	"google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/protobuf/proto"
@@ -46,7 +47,11 @@ func (p *Probe) askGRPC(ctx context.Context, endpoint *wire.Endpoint) error {
 		return err
 	}
 	if status := cmp.Or(res.Trailer.Get("Grpc-Status"), res.Header.Get("Grpc-Status")); status != "0" {
-		return fmt.Errorf("gRPC status %q", status)
+		code, err := strconv.ParseUint(status, 10, 8)
+		if err != nil {
+			return errors.New("no valid gRPC status")
+		}
+		return fmt.Errorf("gRPC status %d", code)
 	}
 	var answer grpc_health_v1.HealthCheckResponse
 	if len(frame) < grpcPrefixSize || proto.Unmarshal(frame[grpcPrefixSize:], &answer) != nil {

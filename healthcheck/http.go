@@ -19,6 +19,7 @@ import (
 
 const (
 	defaultMaxBody = 16 << 20
+	maxDrained     = 64 << 10
 
 	// Stock's probes have this, and upstreams' log filters may rely on it.
 	userAgent = "Go-http-client/1.1"
@@ -38,7 +39,12 @@ func (p *Probe) askHTTP(ctx context.Context, endpoint *wire.Endpoint) error {
 	if err != nil {
 		return err
 	}
-	defer res.Body.Close()
+	defer func() {
+		if res.ContentLength > 0 && res.ContentLength <= maxDrained {
+			_, _ = io.Copy(io.Discard, res.Body) // only so that the connection can be used again
+		}
+		_ = res.Body.Close()
+	}()
 	switch {
 	case p.check == upstreams.Readiness && res.StatusCode == http.StatusServiceUnavailable:
 		return errNotReady

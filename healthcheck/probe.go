@@ -29,10 +29,10 @@ type Probe struct {
 	interval, timeout time.Duration
 	fails, passes     int
 
-	client *wire.Client
-	scheme string
-	target *wire.Endpoint // instead of the upstream
-	port   int
+	client, traffic *wire.Client
+	scheme          string
+	target          *wire.Endpoint // instead of the upstream
+	port            int
 
 	uri             *url.URL
 	method, body    string
@@ -56,7 +56,7 @@ func (p *Probe) ask(ctx context.Context, host *upstreams.Host) upstreams.Result 
 		result.Failure = fmt.Sprintf("%s: no answer in %v", p.kind, p.timeout)
 	default:
 		if failure, ok := errors.AsType[*outcome.Error](err); ok {
-			err = failure
+			err, result.Inconclusive = failure, failure.Class == outcome.Local
 			if string(failure.Class) == p.kind {
 				err = failure.Err
 			}
@@ -72,16 +72,38 @@ func (p *Probe) send(ctx context.Context, host *upstreams.Host) (err error) {
 			err = fmt.Errorf("the transport panicked: %v", p)
 		}
 	}()
+	ownSocket := p.target == nil && p.port == 0
+	// The traffic's idle connections may fill every slot that the upstream has.
+	// So a probe uses one of them, as stock's does, or else has them closed if it is kept waiting.
+	if ownSocket && p.client == p.traffic && p.kind != Connect && p.kind != TLS {
+		return p.sendTo(ctx, host.Endpoint)
+	}
+	if ownSocket {
+		defer time.AfterFunc(p.timeout/4, func() { p.traffic.CloseIdle(host.Endpoint) }).Stop()
+	}
 	endpoint, err := cmp.Or(p.target, host.Endpoint).WithPort(p.port)
 	if err != nil {
 		return err
 	}
+	err = p.sendTo(ctx, endpoint)
+	// A unix socket has no ports, and stock ignores its check. So with nothing on that port of this machine, a connect decides.
+	if failure, ok := errors.AsType[*outcome.Error](err); ok && failure.Class == outcome.Connect && p.port != 0 && caddy.IsUnixNetwork(host.Endpoint.Network) {
+		return ping(ctx, p.traffic, host.Endpoint, false)
+	}
+	return err
+}
+
+func ping(ctx context.Context, client *wire.Client, endpoint *wire.Endpoint, handshake bool) error {
+	if err := client.Ping(ctx, endpoint, handshake); err != nil {
+		return err
+	}
+	return nil
+}
+
+func (p *Probe) sendTo(ctx context.Context, endpoint *wire.Endpoint) error {
 	switch p.kind {
 	case Connect, TLS:
-		if err := p.client.Ping(ctx, endpoint, p.kind == TLS); err != nil {
-			return err
-		}
-		return nil
+		return ping(ctx, p.client, endpoint, p.kind == TLS)
 	case GRPC:
 		return p.askGRPC(ctx, endpoint)
 	default:

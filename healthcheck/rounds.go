@@ -112,7 +112,7 @@ func (r *rounds) take(probing context.Context, result upstreams.Result) {
 	if holds {
 		r.undecided--
 	}
-	if holds && result.Failure != "" {
+	if holds && result.Failure != "" && !result.Inconclusive {
 		if len(r.held) == 0 {
 			r.heldSince = time.Now()
 		}

@@ -49,6 +49,7 @@ type Attempt struct {
 	endedAt  time.Time
 	cancel   context.CancelCauseFunc // nil unless it ran in a contest
 	reported bool                    // and so no other goroutine is still writing to it
+	running  <-chan struct{}         // if the upstream goes on with the request after the attempt
 	isHedge  bool
 	refused  bool  // the upstream said that it did not act on the request
 	reserved int64 // for the kept body
@@ -56,6 +57,9 @@ type Attempt struct {
 
 func (a *Attempt) run(ctx context.Context, gate func() bool) {
 	a.Response, a.Err = a.trip.Do(ctx, gate)
+	if a.Err != nil {
+		a.running = a.Err.Running
+	}
 	a.end()
 }
 
@@ -68,6 +72,9 @@ func (a *Attempt) end() {
 func (a *Attempt) actedOn() bool {
 	return a.Response != nil && !a.refused || a.Err != nil && a.Err.Sent
 }
+
+// fails reports whether the upstream failed the request, in a way that counts towards leaving its priority.
+func (a *Attempt) fails(w wish) bool { return w >= wanted && (a.Err == nil || a.Err.UpstreamFault()) }
 
 // outcome is the attempt's status, or its class of error.
 func (a *Attempt) outcome() string {
@@ -141,7 +148,14 @@ func (a *Attempt) release() {
 	if a.cancel != nil {
 		a.cancel(nil)
 	}
-	a.Lease.Release()
+	if a.running == nil {
+		a.Lease.Release()
+	} else {
+		go func() { // until then it counts against max_requests
+			<-a.running
+			a.Lease.Release()
+		}()
+	}
 	if a.reserved > 0 {
 		recorded.Add(-a.reserved)
 		a.reserved = 0

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"io"
 	"net/http"
-	"slices"
 	"sync"
 	"time"
 )
@@ -15,6 +14,8 @@ const (
 
 	// A socket takes this much without blocking, so it can be written before reading.
 	smallBody = 16 << 10
+	// A request's header waits this long for a small body, so that both go in one write.
+	smallBodyWait = time.Millisecond
 )
 
 var (
@@ -31,8 +32,9 @@ var (
 type Body struct {
 	client *http.Request
 	source io.Reader
-	size   int64 // -1 if unknown
-	limit  int64 // retry_buffer
+	size   int64   // -1 if unknown
+	limit  int64   // retry_buffer
+	spare  *[]byte // room for a small body, which outlives this one
 
 	mu      sync.Mutex
 	changed sync.Cond
@@ -53,8 +55,9 @@ type Body struct {
 }
 
 // NewBody takes over the client's body, whose length is size, or -1.
-func (p *Policy) NewBody(client *http.Request, size int64) *Body {
-	b := &Body{client: client, source: client.Body, size: size, limit: p.bufferLimit}
+// It keeps a small one in *spare, which it enlarges if need be.
+func (p *Policy) NewBody(client *http.Request, size int64, spare *[]byte) *Body {
+	b := &Body{client: client, source: client.Body, size: size, limit: p.bufferLimit, spare: spare}
 	b.changed.L = &b.mu
 	return b
 }
@@ -136,12 +139,16 @@ func (b *Body) readInBackground() {
 		b.mu.Lock()
 		defer b.mu.Unlock()
 		b.read()
-		// Going on usually finds the end of a short body, which then goes out with its last bytes.
-		for b.end == nil && (b.ahead && b.makeRoom(false) || !b.released && len(b.window) < min(cap(b.window), firstWindow)) {
+		for b.end == nil && (b.ahead && b.makeRoom(false) || b.nearsEnd()) {
 			b.read()
 		}
 		b.reading = false
 	}()
+}
+
+// nearsEnd reports whether another read will probably find the end, which then goes out with the last bytes.
+func (b *Body) nearsEnd() bool {
+	return !b.released && len(b.window) < cap(b.window) && (len(b.window) < firstWindow || b.total() == b.size)
 }
 
 // Buffer reads until it has limit bytes (all, if limit is negative), for
@@ -163,21 +170,6 @@ func (b *Body) Buffer(limit int64) (length int64, trailer http.Header, whole boo
 		b.read()
 	}
 	return b.total(), b.trailer, b.complete()
-}
-
-// TakeIfSmall takes what has arrived of a small body, which is usually all of it.
-// It keeps it in *spare, which it enlarges if need be.
-func (b *Body) TakeIfSmall(spare *[]byte) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.size < 0 || b.size > smallBody || b.begun {
-		return
-	}
-	*spare = slices.Grow(*spare, int(b.size)+1)
-	b.window = (*spare)[: 0 : b.size+1]
-	if b.read(); b.end == nil && b.total() == b.size {
-		b.read() // HTTP/2 reports the end on its own
-	}
 }
 
 // EndsEmpty reports whether the body ends, within patience, without a byte.
@@ -211,6 +203,7 @@ func (b *Body) readAhead() {
 type BodyState struct {
 	Begun      bool      // a read has returned, so any 100 Continue is out
 	Reading    bool      // a read is waiting for the client
+	Read       int64     // bytes so far
 	EndedAt    time.Time // zero until it has all been read
 	Err        error     // the client's fault
 	intact     bool
@@ -224,7 +217,7 @@ func (b *Body) State() BodyState {
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	s := BodyState{Begun: b.begun, Reading: b.reading, EndedAt: b.endedAt, intact: b.start == 0}
+	s := BodyState{Begun: b.begun, Reading: b.reading, Read: b.total(), EndedAt: b.endedAt, intact: b.start == 0}
 	if !b.complete() {
 		s.Err = b.end
 	}

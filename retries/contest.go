@@ -12,7 +12,7 @@ import (
 )
 
 func (r *Run) mayRace(a *Attempt) bool {
-	return r.Policy.CanRace && !r.Policy.Pinning && r.hasRetry(false) && !a.trip.Warm()
+	return r.Policy.CanRace && !r.Policy.Pinning && r.hasRetry(false) && !a.trip.Warm() && a.Lease.HasPeers
 }
 
 func (r *Run) mayHedge(a *Attempt) bool {
@@ -62,7 +62,6 @@ func (r *Run) contest(ctx context.Context, first *Attempt, races, hedges bool) *
 		case a := <-c.ended:
 			if c.settle(a) {
 				c.dismiss(a)
-				r.Sender.Focus(a)
 				return a
 			}
 		}
@@ -137,7 +136,7 @@ func (c *contest) race(ctx context.Context) *Attempt {
 	c.mu.Lock()
 	connecting := len(c.waiting) == len(c.running)
 	c.mu.Unlock()
-	if !connecting || !c.run.hasRetry(false) || c.run.retries > 0 && c.run.windowEnded() {
+	if !connecting || !c.run.hasRetry(false) || c.run.countedRetries() > 0 && c.run.windowEnded() {
 		return nil
 	}
 	a := c.rival("connect_race")
@@ -189,7 +188,7 @@ func (c *contest) settle(a *Attempt) bool {
 	if good || !hopeful {
 		return true
 	}
-	r.selection.MarkTried(a.Lease, w >= wanted)
+	r.selection.MarkTried(a.Lease, a.fails(w))
 	r.setAside(a)
 	return false
 }

@@ -4,12 +4,23 @@ import (
 	"io"
 	"maps"
 	"net/http"
+	"slices"
 )
 
-// Small returns the whole body, if it is short and has all arrived.
+// Small returns the whole body, if it is short and has all arrived or does in a moment.
+// Nothing is read before an attempt has a connection, so that the error routes can have an unsent body.
 func (b *Body) Small() ([]byte, bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	if b.size >= 0 && b.size <= smallBody && !b.begun && !b.reading {
+		*b.spare = slices.Grow(*b.spare, int(b.size)+1)
+		b.window = (*b.spare)[: 0 : b.size+1]
+		if b.recording {
+			b.count(b.size)
+		}
+		b.readInBackground() // a read of the client's body cannot be interrupted
+		b.await(smallBodyWait, func() bool { return !b.reading })
+	}
 	return b.window, b.complete() && b.start == 0 && len(b.window) <= smallBody
 }
 
@@ -23,6 +34,9 @@ func (b *Body) Open(trailer http.Header) (io.ReadCloser, error) {
 	defer b.mu.Unlock()
 	if b.start > 0 {
 		return nil, errBodyGone
+	}
+	if b.end != nil && !b.complete() {
+		return nil, b.end
 	}
 	b.ahead = false
 	return &cursor{body: b, generation: b.generation, trailer: trailer}, nil

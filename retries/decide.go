@@ -22,6 +22,9 @@ const (
 	deniedNowhere    = "no_other_upstream"
 )
 
+// Stock goes back to an upstream that refuses a stream, with no option set, for about a minute.
+const maxRefusedReturns = 5
+
 // wish is how much an attempt's result calls for a retry.
 type wish uint8
 
@@ -32,17 +35,17 @@ const (
 	consented // by an lb_retry_match expression, whatever the method
 )
 
-// judge reads an ended attempt, which must be in focus.
+// judge reads an ended attempt.
 func (r *Run) judge(a *Attempt) wish {
 	p, res := r.Policy, a.Response
 	switch {
-	case a.Err != nil && !a.Err.UpstreamFault():
+	case a.Err != nil && !a.Err.Retryable():
 		return content
 	case a.Err != nil, a.refused:
 		return wanted
 	case res.StatusCode == http.StatusSwitchingProtocols:
 		return content
-	case len(p.responseMatch) > 0 && matches(p.responseMatch, a.Request):
+	case len(p.responseMatch) > 0 && matches(p.responseMatch, r.Sender.Describe(a)):
 		return consented
 	case p.conditions.explicit:
 		if p.conditions.name(res) {
@@ -59,15 +62,24 @@ func (r *Run) consents(a *Attempt) bool {
 	if len(r.Policy.Match) == 0 {
 		return isSafe(a.Request.Method)
 	}
-	return matches(r.Policy.Match, a.Request)
+	return matches(r.Policy.Match, r.Sender.Describe(a))
 }
 
 // hasRetry reports whether lb_retries allows one more, which may be a repeat of the sent request.
 func (r *Run) hasRetry(isRepeat bool) bool {
 	if limit := r.Policy.MaxRetries; limit != nil {
-		return r.retries < *limit
+		return r.countedRetries() < *limit
 	}
 	return !isRepeat || r.repeats == 0 || r.Policy.TryDuration > 0
+}
+
+func (r *Run) countedRetries() int { return r.retries - r.freeResends() }
+
+func (r *Run) freeResends() int {
+	if r.resentFree {
+		return 1
+	}
+	return 0
 }
 
 func (r *Run) windowEnded() bool {
@@ -76,8 +88,30 @@ func (r *Run) windowEnded() bool {
 
 // mayResend reports whether a met a connection that had just closed, and can go again on a new one.
 func (r *Run) mayResend(a *Attempt) bool {
-	return a.Err != nil && a.Err.Stale && !r.resent &&
-		r.hasRetry(false) && r.Body.State().replayable && r.consents(a)
+	if a.Err == nil || !a.Err.Stale || r.resent || !r.Body.State().replayable {
+		return false
+	}
+	if isSafe(a.Request.Method) { // stock resends these whatever its options say
+		return r.Policy.MaxRetries == nil || *r.Policy.MaxRetries > 0
+	}
+	return r.hasRetry(false) && r.consents(a)
+}
+
+// resend leases a's upstream again, unless the budget or a drain is in the way.
+func (r *Run) resend(a *Attempt) *upstreams.Lease {
+	free, refund := isSafe(a.Request.Method), func() {}
+	if !free {
+		if refund = r.History.spend(r.Policy); refund == nil {
+			return nil
+		}
+	}
+	lease := r.selection.Again(a.Lease)
+	if lease == nil {
+		refund()
+		return nil
+	}
+	r.resent, r.resentFree = true, free
+	return lease
 }
 
 // forbids says what, apart from the budget, rules out the retry that a calls for, or "".
@@ -95,7 +129,7 @@ func (r *Run) forbids(a *Attempt, w wish) string {
 		return deniedBody
 	case !r.hasRetry(a.actedOn()):
 		return deniedRetries
-	case r.retries > 0 && r.windowEnded():
+	case r.countedRetries() > 0 && r.windowEnded():
 		return deniedWindow
 	}
 	return ""
@@ -107,8 +141,12 @@ func (r *Run) next(ctx context.Context, a *Attempt) *Attempt {
 	if w == content || ctx.Err() != nil {
 		return nil
 	}
-	resends := r.mayResend(a)
-	if reason := r.forbids(a, w); reason != "" && !resends {
+	if r.mayResend(a) {
+		if lease := r.resend(a); lease != nil {
+			return r.follow(a, lease, "stale_connection")
+		}
+	}
+	if reason := r.forbids(a, w); reason != "" {
 		return r.deny(reason)
 	}
 	refund := func() {}
@@ -117,14 +155,8 @@ func (r *Run) next(ctx context.Context, a *Attempt) *Attempt {
 			return r.deny(deniedBudget)
 		}
 	}
-	if resends {
-		if lease := r.selection.Again(a.Lease); lease != nil {
-			r.resent = true
-			return r.follow(a, lease, "stale_connection")
-		}
-	}
 	r.untriedOnly = r.untriedOnly || w == byDefault
-	r.selection.MarkTried(a.Lease, w != byDefault)
+	r.selection.MarkTried(a.Lease, a.fails(w))
 	lease, reason := r.findUpstream(ctx, a)
 	if lease == nil {
 		refund()
@@ -145,7 +177,7 @@ func (r *Run) follow(a *Attempt, lease *upstreams.Lease, cause string) *Attempt 
 	}
 	lease.Start = time.Now() // keeping the last response took none of this upstream's time
 	next := r.retry(lease, cause)
-	next.Fresh = a.Err != nil && a.Err.Stale && lease.Host == a.Lease.Host
+	next.Fresh = r.resent || a.Err != nil && a.Err.Stale && lease.Host == a.Lease.Host // there is only one resend
 	return next
 }
 
@@ -192,9 +224,13 @@ func (r *Run) findUpstream(ctx context.Context, a *Attempt) (_ *upstreams.Lease,
 	if p.TryDuration > 0 { // one last try as the window closes
 		wait = min(wait, max(time.Until(r.holdUntil()), base))
 	}
+	returns := p.MaxRetries != nil || p.TryDuration > 0 || p.conditions.explicit && r.returns == 0 ||
+		a.Err != nil && a.Err.Refused && r.returns < maxRefusedReturns
 	switch asked := time.Until(r.notBefore); {
-	case r.untriedOnly, p.MaxRetries == nil && p.TryDuration == 0 && (!p.conditions.explicit || r.returns > 0):
+	case r.untriedOnly, !returns:
 		return nil, deniedNowhere
+	case p.MaxRetries != nil && r.delivered > *p.MaxRetries: // a free resend takes the place of a return
+		return nil, deniedRetries
 	case r.windowEnded():
 		return nil, deniedWindow
 	case asked > longest, p.TryDuration > 0 && r.notBefore.After(r.holdUntil()):

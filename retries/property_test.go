@@ -54,9 +54,9 @@ type world struct {
 	history *History
 	pool    *upstreams.Pool
 
-	mu            sync.Mutex
-	open, repeats int
-	inFlight      map[string]int
+	mu                     sync.Mutex
+	open, repeats, resends int
+	inFlight               map[string]int
 }
 
 func newWorld(t *testing.T, random *rand.Rand) *world {
@@ -94,8 +94,9 @@ type client struct {
 	attempts, actedOn int
 }
 
-func (c *client) Focus(*Attempt) {}
-func (c *client) Log(*Attempt)   {}
+func (c *client) Describe(a *Attempt) *http.Request { return a.Request }
+func (c *client) HasFallback() bool                 { return false }
+func (c *client) Log(*Attempt)                      {}
 
 func (c *client) Prepare(a *Attempt) (Trip, *outcome.Error) {
 	a.Request = c.request
@@ -213,21 +214,24 @@ func (w *world) request(random *rand.Rand) {
 	_, _ = rand.NewChaCha8([32]byte{byte(random.Uint32())}).Read(c.content)
 	c.request = (&http.Request{Method: oneOf(random, "GET", "POST", "PUT"), URL: new(url.URL), Body: io.NopCloser(trickle{bytes.NewReader(c.content)})}).WithContext(ctx)
 	if len(c.content) > 0 {
-		c.body = w.policy.NewBody(c.request, oneOf(random, -1, int64(len(c.content))))
+		c.body = w.policy.NewBody(c.request, oneOf(random, -1, int64(len(c.content))), new([]byte))
 		defer c.body.Release(time.Second)
 	}
 	run, start := Run{Policy: w.policy, History: w.history, Pool: w.pool, Sender: c, Request: c.request, Body: c.body}, time.Now()
 	defer run.Close()
 	a, err := run.Do(ctx, start)
 
+	w.mu.Lock()
+	w.resends += run.freeResends()
+	w.mu.Unlock()
 	p := w.policy
 	consented := p.Match == nil && c.request.Method == "GET" || p.Match != nil && c.request.Method == "PUT"
 	switch {
 	case (a == nil) == (err == nil):
 		w.t.Error("expected a response or an error")
-	case c.actedOn > 1 && !consented:
+	case c.actedOn > 1+run.freeResends() && !consented, run.freeResends() > 0 && c.request.Method != "GET":
 		w.t.Errorf("a %s was acted on %d times: %v", c.request.Method, c.actedOn, &run)
-	case p.MaxRetries != nil && c.attempts > *p.MaxRetries+1, c.attempts != run.Retries()+1 && c.attempts > 0:
+	case p.MaxRetries != nil && c.attempts > *p.MaxRetries+1+run.freeResends(), p.MaxRetries != nil && *p.MaxRetries == 0 && c.attempts > 1, c.attempts != run.Retries()+1 && c.attempts > 0:
 		w.t.Errorf("%d attempts: %v", c.attempts, &run)
 	case p.MaxRetries == nil && p.TryDuration == 0 && c.actedOn > 3: // one repeat, and one resend on a new connection
 		w.t.Errorf("acted on %d times by default: %v", c.actedOn, &run)
@@ -252,7 +256,7 @@ func TestAttemptLoopKeepsItsPromises(t *testing.T) {
 			}
 			clients.Wait()
 			repeats += w.repeats
-			if allowed := requests*w.policy.percent/100 + w.policy.perSecond*budgetWindow; float64(w.repeats) > allowed {
+			if allowed := requests*w.policy.percent/100 + w.policy.perSecond*budgetWindow; float64(w.repeats-w.resends) > allowed {
 				t.Errorf("%d repeats, with a budget of %v", w.repeats, allowed)
 			}
 			status, busy := w.pool.Status(), 0

@@ -19,8 +19,10 @@ const maxTrail = 32
 type Sender interface {
 	// Prepare sets the attempt's Request, and returns its trip.
 	Prepare(*Attempt) (Trip, *outcome.Error)
-	// Focus makes the request's placeholders describe an attempt that has ended.
-	Focus(*Attempt)
+	// Describe returns the attempt's request for matchers, with placeholders that describe the attempt.
+	Describe(*Attempt) *http.Request
+	// HasFallback reports whether the error routes may send the request to another proxy.
+	HasFallback() bool
 	// Log is told of each attempt once it has ended.
 	Log(*Attempt)
 }
@@ -49,8 +51,9 @@ type Run struct {
 	repeats     int  // of the request once sent, and hedges
 	returns     int  // to upstreams already tried
 	resent      bool // for a connection that had just closed
+	resentFree  bool // and the request was safe, so that counts against no limit
 	untriedOnly bool
-	actedOn     bool           // by any upstream, for all we know
+	delivered   int            // attempts that an upstream may have acted on
 	notBefore   time.Time      // from Retry-After
 	limited     *outcome.Error // a wait for a retry met max_requests or a full queue
 	stopped     string         // why no more attempts were made, if more were wanted
@@ -62,7 +65,7 @@ func (r *Run) Do(ctx context.Context, now time.Time) (*Attempt, *outcome.Error) 
 	r.History.noteRequest(now)
 	repeatable := r.Policy.mayConsent(r.Request)
 	r.selection = r.Pool.Select(r.Request, repeatable)
-	if r.Body != nil && (repeatable || r.Policy.ReadyHeader) {
+	if r.Body != nil && (repeatable || r.Policy.ReadyHeader || isSafe(r.Request.Method)) {
 		r.Body.record()
 	}
 	if r.Policy.Timeout == 0 {
@@ -97,11 +100,11 @@ func (r *Run) loop(ctx context.Context) (*Attempt, *outcome.Error) {
 			return nil, outcome.Interrupted(ctx)
 		case a.Err == nil:
 			return a, nil
-		case r.kept != nil && a.Err.UpstreamFault() && (!r.kept.refused || !a.Err.Sent):
+		case r.kept != nil && a.Err.Retryable() && (!r.kept.refused || !a.Err.Sent):
 			// After a refusal, though, a 503 would hide that the request may now have run.
 			a.release()
 			return r.kept, nil
-		case r.limited != nil && !r.actedOn:
+		case r.limited != nil && r.delivered == 0:
 			return nil, r.limited
 		}
 		return nil, a.Err
@@ -114,7 +117,12 @@ func (r *Run) acquire(ctx context.Context, now, until time.Time) (*upstreams.Lea
 	if r.Body == nil {
 		return r.selection.Acquire(ctx, now, until, nil)
 	}
-	return r.selection.Acquire(ctx, now, until, r.Body.readAhead)
+	return r.selection.Acquire(ctx, now, until, func() {
+		// Handlers before us may have copied the request, so a body that we have read cannot be put back.
+		if !r.Sender.HasFallback() {
+			r.Body.readAhead()
+		}
+	})
 }
 
 func (r *Run) newAttempt(lease *upstreams.Lease) *Attempt {
@@ -175,8 +183,9 @@ func (r *Run) report(a *Attempt) {
 		// An upstream that times out waiting for the client has done nothing wrong.
 		report.Excused = a.Err.Class == outcome.Timeout && body.Reading
 	}
-	r.actedOn = r.actedOn || a.actedOn()
-	r.Sender.Focus(a)
+	if a.actedOn() {
+		r.delivered++
+	}
 	r.Sender.Log(a)
 	report.Excused = report.Excused || r.mayResend(a)
 	a.Lease.Report(report, a.endedAt)
@@ -201,12 +210,15 @@ func (r *Run) HandBack() io.ReadCloser {
 	if state := r.Body.State(); r.Body == nil || !state.Begun && !state.Reading {
 		return nil
 	}
-	if r.actedOn {
+	if r.delivered > 0 {
 		return &cursor{body: r.Body, closed: true}
 	}
 	r.Body.rewind()
 	return &cursor{body: r.Body, generation: r.Body.generation}
 }
+
+// Last returns the latest attempt that has ended, or nil.
+func (r *Run) Last() *Attempt { return r.live }
 
 // Retries is the number of attempts after the first.
 func (r *Run) Retries() int { return r.retries }

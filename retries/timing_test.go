@@ -21,9 +21,10 @@ type alwaysBusy struct {
 	times  []time.Time
 }
 
-func (*alwaysBusy) Focus(*Attempt) {}
-func (*alwaysBusy) Log(*Attempt)   {}
-func (*alwaysBusy) Warm() bool     { return true }
+func (*alwaysBusy) Describe(a *Attempt) *http.Request { return a.Request }
+func (*alwaysBusy) HasFallback() bool                 { return false }
+func (*alwaysBusy) Log(*Attempt)                      {}
+func (*alwaysBusy) Warm() bool                        { return true }
 
 func (s *alwaysBusy) Prepare(a *Attempt) (Trip, *outcome.Error) {
 	a.Request = &http.Request{Method: http.MethodGet}
@@ -124,7 +125,7 @@ func TestBodyPastTheProcessCapStreamsAndIsNotReplayed(t *testing.T) {
 	defer recorded.Add(size + 100 - MaxRecorded)
 	policy, content := &Policy{bufferLimit: defaultBuffer}, strings.Repeat("x", size)
 	for _, wantReplayable := range []bool{true, false} {
-		b := policy.NewBody(&http.Request{Body: io.NopCloser(strings.NewReader(content))}, size)
+		b := policy.NewBody(&http.Request{Body: io.NopCloser(strings.NewReader(content))}, size, new([]byte))
 		defer b.Release(0)
 		b.record()
 		source, _ := b.Open(nil)

@@ -47,6 +47,8 @@ type Result struct {
 	Started  time.Time
 	Failure  string // "" unless it failed
 	NotReady bool
+	// Inconclusive is true for a failure that was this machine's own, such as a lack of descriptors.
+	Inconclusive bool
 }
 
 // Subjects lists the upstreams to probe.
@@ -89,7 +91,7 @@ func (p *Pool) Apply(check Check, results ...Result) {
 	for _, r := range results {
 		h := r.Host
 		v, before := &h.verdicts[check], h.verdicts[check]
-		if r.Started.Before(v.asked) {
+		if r.Inconclusive || r.Started.Before(v.asked) {
 			continue
 		}
 		v.take(r, config)

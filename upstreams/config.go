@@ -85,7 +85,8 @@ func ValidateBackends(backends []*Backend) error {
 }
 
 // globals expands the placeholders that do not depend on a request, such as {env.NAME}.
-var globals = caddy.NewReplacer()
+// A file can change, so {file.*} is left for each request to read, as in stock.
+var globals = caddy.NewReplacer().WithoutFile()
 
 // Provision loads the backend's source and parses its addresses.
 func (b *Backend) Provision(ctx caddy.Context, client *wire.Client) error {

@@ -80,14 +80,14 @@ func (p *Pool) lookUp(v *view, s source, l *lookup) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	now, pause, problem := time.Now(), s.refresh, ""
-	failed := err != nil && !outcome.IsNoSuchName(err)
+	failed := err != nil && (!outcome.IsNoSuchName(err) || s.grace > 0) // grace_period covers any error, as in stock
 	if failed {
 		records = l.records
 	}
 	if err != nil {
 		problem = err.Error()
 	}
-	if l.graced = failed && s.grace > 0; l.graced {
+	if l.graced = failed && s.grace > 0 && len(records) > 0; l.graced {
 		pause = s.grace
 	} else if failed || len(records) == 0 {
 		pause = min(pause, badAnswerInterval)
@@ -119,7 +119,7 @@ func (p *Pool) adoptViews(b *backend, predecessor *Pool, memory Memory) {
 		}
 	}
 	if !b.perRequest {
-		e := b.expand(nil, false)
+		e := b.expand(nil)
 		if old != nil {
 			e.lookups = copyLookups(old.fixed.lookups)
 		}

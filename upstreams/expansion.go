@@ -9,6 +9,8 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 )
 
 const (
@@ -27,12 +29,12 @@ type expansion struct {
 	lookups []*lookup
 }
 
-// expand runs with no lock held, since it calls plugins. r is nil unless b.perRequest.
-func (b *backend) expand(r *http.Request, isRetry bool) expansion {
+// expand runs with no lock held, since it calls plugins. s is nil unless b.perRequest.
+func (b *backend) expand(s *Selection) expansion {
 	var key strings.Builder
 	fill := func(template string) string {
-		if r != nil {
-			template = r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer).ReplaceAll(template, "")
+		if s != nil {
+			template = s.fill(template)
 			key.WriteString(template)
 			key.WriteByte(0)
 		}
@@ -42,10 +44,10 @@ func (b *backend) expand(r *http.Request, isRetry bool) expansion {
 	for i := range e.static {
 		e.static[i].address = fill(e.static[i].address)
 	}
-	for _, s := range b.sources {
-		l := &lookup{name: fill(s.name)}
-		if s.plugin != nil {
-			l.askPlugin(s.plugin, r, isRetry)
+	for _, source := range b.sources {
+		l := &lookup{name: fill(source.name)}
+		if source.plugin != nil {
+			l.askPlugin(source.plugin, s.request, len(s.tried) > 0)
 			for i := range l.records {
 				l.records[i].address = fill(l.records[i].dial)
 			}
@@ -57,6 +59,22 @@ func (b *backend) expand(r *http.Request, isRetry bool) expansion {
 	return e
 }
 
+// fill expands placeholders. An earlier proxy's, such as {rp.upstream.host} behind
+// forward_auth, are read only once, since our own attempts change them.
+func (s *Selection) fill(template string) string {
+	if text, ok := s.filled[template]; ok {
+		return text
+	}
+	text := s.request.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer).ReplaceAll(template, "")
+	if strings.Contains(template, "_proxy.") {
+		if s.filled == nil {
+			s.filled = make(map[string]string)
+		}
+		s.filled[template] = text
+	}
+	return text
+}
+
 func (l *lookup) askPlugin(plugin reverseproxy.UpstreamSource, r *http.Request, isRetry bool) {
 	l.askedAt = time.Now()
 	if caching, ok := plugin.(reverseproxy.CachingUpstreamSource); ok && isRetry {
@@ -64,7 +82,7 @@ func (l *lookup) askPlugin(plugin reverseproxy.UpstreamSource, r *http.Request, 
 	}
 	found, err := plugin.GetUpstreams(r)
 	if err != nil {
-		l.problem = err.Error()
+		l.problem = outcome.Brief(err)
 		return
 	}
 	for _, upstream := range found {
@@ -79,7 +97,7 @@ func (s *Selection) expand() []expansion {
 	expansions := make([]expansion, len(s.pool.backends))
 	for i, b := range s.pool.backends {
 		if b.perRequest && b.weight() > 0 {
-			expansions[i] = b.expand(s.request, len(s.tried) > 0)
+			expansions[i] = b.expand(s)
 		}
 	}
 	return expansions

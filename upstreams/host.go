@@ -51,7 +51,7 @@ type Host struct {
 	name       nameStatus
 
 	drained, drainedEverywhere bool
-	resumedAt                  time.Time
+	drainedAt, resumedAt       time.Time
 
 	verdicts      [2]verdict
 	backOff       backOff

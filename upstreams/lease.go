@@ -16,6 +16,8 @@ type Lease struct {
 	Start time.Time
 	// The upstream's figures when it was chosen, for stock's placeholders.
 	Requests, MaxRequests, Fails int
+	// HasPeers is false if its priority has no other upstream.
+	HasPeers bool
 
 	pool         *Pool
 	view         *view
@@ -31,7 +33,8 @@ func (s *Selection) take(m *member, v *view, level int, now time.Time) *Lease {
 	p, h := s.pool, m.Host
 	l := &Lease{
 		Host: h, Start: now, Requests: h.load(), MaxRequests: m.maxRequests, Fails: len(h.passiveFails),
-		pool: p, view: v, member: m, level: level, pluginHeader: s.pluginHeader,
+		HasPeers: len(v.serving) > 1 || len(p.priorities[level]) > 1,
+		pool:     p, view: v, member: m, level: level, pluginHeader: s.pluginHeader,
 	}
 	p.picks++
 	if s.retryable {
@@ -96,6 +99,9 @@ func (l *Lease) Report(r Report, now time.Time) {
 	defer p.mu.Unlock()
 	l.endSilence(r.Err == nil)
 	failure := r.failure(p.typical)
+	if h.perRequest && r.Err != nil && r.Err.UpstreamFault() { // the error would name the address, which came from a request
+		failure = string(r.Err.Class) + ": " + string(r.Err.Type)
+	}
 	h.stats.noteAttempt(r, failure, now)
 	if r.Excused || r.Err != nil && failure == "" {
 		return
@@ -146,7 +152,7 @@ func (r Report) failure(typical time.Duration) string {
 		return "gRPC status 14"
 	case r.Err == nil && r.Status >= 500:
 		return "status " + strconv.Itoa(r.Status)
-	case r.Err == nil || r.Err.Class == outcome.BadRequest:
+	case r.Err == nil || r.Err.Class == outcome.BadRequest || r.Err.Class == outcome.Local:
 		return ""
 	case r.Err.UpstreamFault():
 		return r.Err.Error()
@@ -160,7 +166,7 @@ func (r Report) failure(typical time.Duration) string {
 func (l *Lease) checkPassively(r Report, now time.Time) {
 	p := l.pool
 	if r.Err != nil {
-		if r.Err.UpstreamFault() {
+		if r.Err.UpstreamFault() && !r.Err.Refused { // stock retries a refused stream without counting it
 			p.failPassively(l.Host, r.Err.Error(), now)
 		}
 		return

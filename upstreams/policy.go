@@ -74,6 +74,9 @@ func LoadPolicy(ctx caddy.Context, raw json.RawMessage) (*Policy, error) {
 		return nil, fmt.Errorf("module %T is not a selection policy", module)
 	}
 	p := policyFor(selector)
+	if p.kind == plugin {
+		p.plugin = guardedSelector{selector, ctx.Logger()}
+	}
 	if p.kind != hashed && p.kind != cookie {
 		return p, nil
 	}
@@ -111,7 +114,7 @@ func policyFor(selector reverseproxy.Selector) *Policy {
 	if key := hashKeyFor(selector); key != nil {
 		return &Policy{kind: hashed, key: key}
 	}
-	return &Policy{kind: plugin, plugin: selector}
+	return &Policy{kind: plugin}
 }
 
 func hashKeyFor(selector reverseproxy.Selector) func(*http.Request) (string, bool) {

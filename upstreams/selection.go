@@ -26,8 +26,9 @@ type Selection struct {
 	token        string
 	cookiePolicy *Policy
 
-	views []*view        // by backend, if any depends on the request
-	tried map[*Host]bool // true if it failed the request
+	views  []*view           // by backend, if any depends on the request
+	filled map[string]string // templates that must not change between attempts
+	tried  map[*Host]bool    // true if it failed the request
 
 	// These describe one pick.
 	explores     bool
@@ -241,7 +242,7 @@ func (m miss) err() *outcome.Error {
 	case v.invalid != "":
 		return outcome.Refusal(outcome.DestinationNotFound, "backend "+v.backend.Name+" is invalid: "+v.invalid)
 	case v.problem != nil && len(v.members) == 0:
-		return outcome.Refusal(outcome.DestinationUnroutable, v.problem.Error())
+		return outcome.Refusal(outcome.DestinationUnroutable, "placeholders or a source gave an address that is not one host and port")
 	default:
 		return outcome.Refusal(outcome.DestinationUnavailable, "no upstreams available in backend "+v.backend.Name+": "+v.whyUnavailable())
 	}

@@ -109,6 +109,12 @@ func sameAddress(a, b record) bool { return a.address == b.address }
 // lookUpIPs uses the system's resolver if resolver is nil.
 func lookUpIPs(ctx context.Context, resolver *net.Resolver, network, host string) ([]string, error) {
 	found, err := resolver.LookupIP(ctx, network, host)
+	// Go reports one error for all its queries, so "no such host" may hide a failure of the A or the AAAA query.
+	for _, family := range []string{"ip4", "ip6"} {
+		if outcome.IsNoSuchName(err) && (network == "ip" || network == family) {
+			found, err = strict(resolver).LookupIP(ctx, family, host)
+		}
+	}
 	ips := make([]string, len(found))
 	for i, ip := range found {
 		ips[i] = ip.String()
@@ -116,10 +122,20 @@ func lookUpIPs(ctx context.Context, resolver *net.Resolver, network, host string
 	return ips, err
 }
 
+// strict returns a resolver that reports a failure under any search domain, instead of trying the next.
+// That makes it fit only to confirm "no such name".
+func strict(r *net.Resolver) *net.Resolver {
+	r = cmp.Or(r, net.DefaultResolver)
+	return &net.Resolver{PreferGo: r.PreferGo, Dial: r.Dial, StrictErrors: true}
+}
+
 func srvSource(srv *reverseproxy.SRVUpstreams, targets *net.Resolver) (source, error) {
 	resolver, err := wire.NewResolver(srv.Resolver, srv.DialTimeout, srv.FallbackDelay)
 	lookUp := func(ctx context.Context, name string) ([]record, error) {
 		_, answers, err := resolver.LookupSRV(ctx, "", "", name)
+		if outcome.IsNoSuchName(err) {
+			_, answers, err = strict(resolver).LookupSRV(ctx, "", "", name)
+		}
 		if len(answers) == 0 {
 			return nil, err
 		}

@@ -4,26 +4,21 @@ package admin
 
 import (
 	"cmp"
-	"context"
 	"encoding/json"
 	"fmt"
 	"net/http"
 	"net/url"
 	"slices"
 	"sync/atomic"
-	"time"
 
 	"github.com/caddyserver/caddy/v2"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/healthcheck"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/retries"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
 
-const (
-	root = "/resilient_proxy"
-
-	drainPollInterval = 20 * time.Millisecond
-)
+const root = "/resilient_proxy"
 
 func init() {
 	caddy.RegisterModule(API{})
@@ -33,6 +28,7 @@ func init() {
 type Pool struct {
 	*upstreams.Pool
 	History *retries.History
+	Probes  healthcheck.Probes
 }
 
 // Status is a pool as the API shows it.
@@ -72,8 +68,10 @@ func (API) Routes() []caddy.AdminRoute {
 		route(http.MethodGet, "/pools/{pool}/ready", showReady),
 		route(http.MethodPost, "/drain", drain, "upstream", "wait"),
 		route(http.MethodPost, "/pools/{pool}/drain", drain, "upstream", "wait"),
-		route(http.MethodPost, "/resume", resume, "upstream"),
-		route(http.MethodPost, "/pools/{pool}/resume", resume, "upstream"),
+		route(http.MethodPost, "/resume", resume, "upstream", "wait"),
+		route(http.MethodPost, "/pools/{pool}/resume", resume, "upstream", "wait"),
+		route(http.MethodGet, "/work", showWork, "upstream"),
+		route(http.MethodGet, "/pools/{pool}/work", showWork, "upstream"),
 	}
 }
 
@@ -152,74 +150,6 @@ func showReady(w http.ResponseWriter, r *http.Request) error {
 		return respond(w, http.StatusServiceUnavailable, readiness{false})
 	}
 	return respond(w, http.StatusOK, readiness{true})
-}
-
-// drainStatus is what an upstream is still doing in the pools that have it.
-type drainStatus struct {
-	Upstream string   `json:"upstream"`
-	Pools    []string `json:"pools"`
-	upstreams.Work
-	Error string `json:"error,omitempty"`
-}
-
-// onUpstream applies action to the request's upstream in each of the request's pools.
-func onUpstream(r *http.Request, action func(Pool, string) (upstreams.Work, bool)) (drainStatus, error) {
-	status := drainStatus{Upstream: r.URL.Query().Get("upstream")}
-	if status.Upstream == "" {
-		return status, apiError(http.StatusBadRequest, `parameter "upstream" is missing: expected an address`)
-	}
-	pools, err := poolsIn(r)
-	for _, p := range pools {
-		if work, found := action(p, status.Upstream); found {
-			status.Pools = append(status.Pools, p.Name)
-			status.Add(work)
-		}
-	}
-	if err == nil && status.Pools == nil {
-		err = apiError(http.StatusNotFound, "unknown upstream %q", status.Upstream)
-	}
-	return status, err
-}
-
-func drain(w http.ResponseWriter, r *http.Request) error {
-	waits := r.URL.Query().Has("wait")
-	wait, err := caddy.ParseDuration(cmp.Or(r.URL.Query().Get("wait"), "0s"))
-	if err != nil || wait < 0 {
-		return apiError(http.StatusBadRequest, `parameter "wait": expected a duration such as 30s`)
-	}
-	// The pools found now go on counting their work, whatever a reload does meanwhile.
-	var drained []Pool
-	status, err := onUpstream(r, func(p Pool, address string) (upstreams.Work, bool) {
-		drained = append(drained, p)
-		return p.Drain(address, r.PathValue("pool") == "")
-	})
-	if err != nil {
-		return err
-	}
-	ctx, cancel := context.WithTimeout(r.Context(), wait)
-	defer cancel()
-	for waits && !status.Idle() {
-		select {
-		case <-ctx.Done():
-			status.Error = fmt.Sprintf("still draining after %v", wait)
-			return respond(w, http.StatusGatewayTimeout, status)
-		case <-time.After(drainPollInterval):
-		}
-		status.Work = upstreams.Work{}
-		for _, p := range drained {
-			work, _ := p.Work(status.Upstream)
-			status.Add(work)
-		}
-	}
-	return respond(w, http.StatusOK, status)
-}
-
-func resume(w http.ResponseWriter, r *http.Request) error {
-	status, err := onUpstream(r, Pool.Resume)
-	if err != nil {
-		return err
-	}
-	return respond(w, http.StatusOK, status)
 }
 
 var _ caddy.AdminRouter = API{}

@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"net/url"
 	"os"
+	"strings"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
@@ -66,7 +67,7 @@ func addCommands(parent *cobra.Command) {
 		cmd.Flags().Bool("json", false, "Print JSON")
 	}
 	drain.Flags().Duration("wait", 0, "Wait up to this long for its requests and streams to end")
-	resume.Flags().Duration("wait", 0, "Wait up to this long for it to be healthy")
+	resume.Flags().Duration("wait", 0, "Keep it drained until its checks pass, for up to this long")
 	page := add("page", "Serves the status page to a browser on this machine", cobra.NoArgs, session.page)
 	page.Flags().Int("port", 0, "The loopback port to serve it on, if not any free one")
 }
@@ -119,63 +120,54 @@ func exitCode(err error) int {
 	return caddy.ExitCodeSuccess
 }
 
-func (s session) act(action string) (status drainStatus, err error) {
-	path := "/" + action + "?upstream=" + url.QueryEscape(s.Arg(0))
+// act calls an endpoint for the command's upstream.
+func (s session) act(method, action, query string) (status drainStatus, timedOut bool, err error) {
+	path := "/" + action + "?upstream=" + url.QueryEscape(s.Arg(0)) + query
 	if pool := s.String("pool"); pool != "" {
 		path = "/pools/" + url.PathEscape(pool) + path
 	}
-	raw, err := s.call(http.MethodPost, path)
+	raw, err := s.call(method, path)
 	if err == nil {
-		err = json.Unmarshal(raw, &status)
+		return status, false, json.Unmarshal(raw, &status)
 	}
-	return status, err
+	_, body, timedOut := strings.Cut(err.Error(), "HTTP 504: ") // Caddy's client keeps the response only as text
+	if timedOut && json.Unmarshal([]byte(body), &status) == nil {
+		err = fmt.Errorf("%s: %s", status.Upstream, status.Error)
+	}
+	return status, timedOut, err
 }
 
 func (s session) resume() (int, error) {
-	status, err := s.act("resume")
-	wait := s.Duration("wait")
-	for deadline := time.Now().Add(wait); err == nil && s.Changed("wait"); time.Sleep(progressPollInterval) {
-		var problem string
-		if problem, err = s.whyUnhealthy(status); problem == "" {
-			break
-		} else if time.Now().After(deadline) {
-			return exitTimedOut, fmt.Errorf("%s is resumed, but after %v it is still %s", status.Upstream, wait, problem)
-		}
+	var query string
+	if s.Changed("wait") {
+		query = "&wait=" + url.QueryEscape(s.Duration("wait").String())
 	}
-	if err == nil {
+	status, timedOut, err := s.act(http.MethodPost, "resume", query)
+	if timedOut {
+		return exitTimedOut, err
+	} else if err == nil {
 		err = s.report(status, "resumed")
 	}
 	return exitCode(err), err
 }
 
-// whyUnhealthy returns the upstream's state in a pool where it is not healthy, or "".
-func (s session) whyUnhealthy(status drainStatus) (string, error) {
-	pools, _, err := s.pools(s.String("pool"))
-	for _, p := range pools {
-		for u := range p.Upstreams {
-			if u.State != upstreams.Healthy && upstreams.CanonicalAddress(u.Address) == upstreams.CanonicalAddress(status.Upstream) {
-				return fmt.Sprintf("%s (%s)", u.State, u.Reason), nil
-			}
-		}
-	}
-	return "", err
-}
-
 func (s session) drain() (int, error) {
-	status, err := s.act("drain")
+	status, _, err := s.act(http.MethodPost, "drain", "")
 	wait := s.Duration("wait")
 	deadline, shown := time.Now().Add(wait), upstreams.Work{}
-	for err == nil && !status.Idle() && time.Now().Before(deadline) {
+	for err == nil && status.Drained && !status.Idle() && time.Now().Before(deadline) {
 		if status.Work != shown {
 			shown = status.Work
 			fmt.Fprintf(os.Stderr, "%s: waiting for %s\n", status.Upstream, describeWork(shown))
 		}
 		time.Sleep(progressPollInterval)
-		status, err = s.act("drain") // again, which changes nothing
+		status, _, err = s.act(http.MethodGet, "work", "")
 	}
 	switch {
 	case err != nil:
 		return exitFailed, err
+	case !status.Drained:
+		return exitFailed, fmt.Errorf("%s was resumed while draining", status.Upstream)
 	case status.Idle():
 		err = s.report(status, "drained")
 	default:

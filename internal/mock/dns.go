@@ -12,10 +12,11 @@ import (
 // Outage is a way for a DNS server to fail.
 type Outage int
 
-// It works, answers SERVFAIL, or does not answer.
+// It works, answers SERVFAIL to every query or only to those for A records, or does not answer.
 const (
 	NoOutage Outage = iota
 	ServerFailure
+	FailureOfA
 	Silence
 )
 
@@ -93,7 +94,7 @@ func (d *DNS) ServeDNS(w dns.ResponseWriter, query *dns.Msg) {
 	switch records, exists := d.records[strings.ToLower(question.Name)]; {
 	case d.outage == Silence:
 		return
-	case d.outage == ServerFailure:
+	case d.outage == ServerFailure, d.outage == FailureOfA && question.Qtype == dns.TypeA:
 		reply.Rcode = dns.RcodeServerFailure
 	case !exists:
 		reply.Rcode = dns.RcodeNameError

@@ -4,7 +4,11 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"io"
 	"net"
+	"regexp"
+	"slices"
+	"strings"
 	"syscall"
 )
 
@@ -13,6 +17,12 @@ var (
 	ErrOvertaken = errors.New("another attempt was quicker")
 	ErrDeadline  = errors.New("retry_timeout passed")
 )
+
+// ErrNoPorts says that every local port is in use towards an upstream.
+var ErrNoPorts = errors.New("no local port is free")
+
+// oversized is how each client, ours too, says that a response's header is past its limit.
+var oversized = regexp.MustCompile(`^[^"]*(response headers exceeded|response header (list |is )larger than|HEADERS frame too large)`)
 
 // Interrupted explains why ctx, which must be done, ended an attempt or a wait.
 func Interrupted(ctx context.Context) *Error {
@@ -32,6 +42,8 @@ func Dial(err error) *Error {
 	e := &Error{Class: Connect, Type: ConnectionRefused, Err: err}
 	dns, isDNS := errors.AsType[*net.DNSError](err)
 	switch {
+	case isExhaustion(err):
+		e.Class, e.Type = Local, InternalError
 	case isCertificate(err): // QUIC connects and shakes hands in one step
 		return Handshake(err)
 	case isDNS && dns.IsTimeout:
@@ -64,8 +76,14 @@ func Response(err error, answered, reused bool) *Error {
 	switch {
 	case IsTimeout(err):
 		return &Error{Class: Timeout, Type: ResponseTimeout, Err: err, Sent: true}
+	case oversized.MatchString(err.Error()):
+		return &Error{Class: BadResponse, Type: ResponseHeaderSize, Err: err, Sent: true}
+	case answered && (errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET)):
+		return &Error{Class: BadResponse, Type: ResponseIncomplete, Err: err, Sent: true}
 	case answered:
 		return &Error{Class: BadResponse, Type: ProtocolError, Err: err, Sent: true}
+	case !reused && RefusesCertificate(err):
+		return Handshake(err)
 	default:
 		return &Error{Class: EmptyResponse, Type: ConnectionTerminated, Err: err, Sent: true, Stale: reused}
 	}
@@ -86,4 +104,19 @@ func IsNoSuchName(err error) bool {
 func isCertificate(err error) bool {
 	_, ok := errors.AsType[*tls.CertificateVerificationError](err)
 	return ok
+}
+
+// RefusesCertificate reports whether err is the alert with which TLS 1.3 refuses a client's
+// certificate. It comes once the request has been written, but the server has read none of that.
+func RefusesCertificate(err error) bool {
+	remote, ok := errors.AsType[*net.OpError](err)
+	alerts := []tls.AlertError{40, 42, 43, 44, 45, 46, 48, 49, 51, 116} // RFC 8446, section 6
+	return ok && remote.Op == "remote error" && slices.ContainsFunc(alerts, func(a tls.AlertError) bool { return a.Error() == remote.Err.Error() })
+}
+
+func isExhaustion(err error) bool {
+	dns, isDNS := errors.AsType[*net.DNSError](err) // which keeps only the text of its cause
+	return slices.ContainsFunc([]error{syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM, syscall.ENOBUFS, syscall.EADDRINUSE, ErrNoPorts}, func(cause error) bool {
+		return errors.Is(err, cause) || isDNS && strings.HasSuffix(dns.Err, cause.Error())
+	})
 }

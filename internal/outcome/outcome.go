@@ -2,12 +2,11 @@
 package outcome
 
 import (
+	"cmp"
 	"errors"
 	"maps"
 	"net/http"
 	"slices"
-	"strings"
-	"unicode"
 )
 
 // Class says what went wrong, judged by what happened on the wire.
@@ -22,6 +21,7 @@ const (
 	Timeout       Class = "timeout"
 
 	BadRequest Class = "bad_request" // the request itself cannot be forwarded
+	Local      Class = "local"       // this machine is out of descriptors, ports or memory
 	Canceled   Class = "canceled"    // the client left
 	Overtaken  Class = "overtaken"   // another attempt won a race or a hedge
 	Deadline   Class = "deadline"    // retry_timeout passed
@@ -48,6 +48,9 @@ const (
 	TLSCertificateError    Type = "tls_certificate_error"
 	TLSProtocolError       Type = "tls_protocol_error"
 	ProtocolError          Type = "http_protocol_error"
+	ResponseIncomplete     Type = "http_response_incomplete"
+	ResponseHeaderSize     Type = "http_response_header_section_size"
+	InternalError          Type = "proxy_internal_error"
 	ResponseTimeout        Type = "http_response_timeout"
 	RequestError           Type = "http_request_error"
 	IncrementalRefused     Type = "incremental_refused"
@@ -66,6 +69,9 @@ var statuses = map[Type]int{
 	TLSCertificateError:    http.StatusBadGateway,
 	TLSProtocolError:       http.StatusBadGateway,
 	ProtocolError:          http.StatusBadGateway,
+	ResponseIncomplete:     http.StatusBadGateway,
+	ResponseHeaderSize:     http.StatusBadGateway,
+	InternalError:          http.StatusBadGateway,
 	ResponseTimeout:        http.StatusGatewayTimeout,
 	RequestError:           http.StatusBadRequest,
 	IncrementalRefused:     http.StatusNotImplemented,
@@ -88,6 +94,22 @@ type Error struct {
 	// Stale is true if the failure looks like a reused connection
 	// that the upstream closed just as the request went out.
 	Stale bool
+	// Refused is true if a live HTTP/2 or HTTP/3 upstream turned the request away unprocessed.
+	Refused bool
+	// Running is not nil if the request could not be taken back. It is closed when the upstream is done with it.
+	Running <-chan struct{}
+}
+
+// Status is the status for the client: the one that error_status gives, or else stock's.
+func (e *Error) Status(overrides map[Type]int) int {
+	status := overrides[e.Type]
+	switch {
+	case e.Type == ResponseIncomplete, e.Type == ResponseHeaderSize: // kinds of protocol error
+		status = cmp.Or(status, overrides[ProtocolError])
+	case e.Type == ConnectionTimeout && e.Class == TLS:
+		status = cmp.Or(status, http.StatusGatewayTimeout)
+	}
+	return cmp.Or(status, e.Type.Status())
 }
 
 func (e *Error) Error() string {
@@ -102,6 +124,9 @@ func (e *Error) Unwrap() error { return e.Err }
 // UpstreamFault reports whether the failure counts against the upstream.
 func (e *Error) UpstreamFault() bool { return slices.Contains(UpstreamFaults, e.Class) }
 
+// Retryable reports whether another attempt could do better.
+func (e *Error) Retryable() bool { return e.Class == Local || e.UpstreamFault() }
+
 // Unreachable reports whether no usable connection could be made.
 func (e *Error) Unreachable() bool { return e.Class == Connect || e.Class == TLS }
 
@@ -110,27 +135,12 @@ func Refusal(t Type, why string) *Error {
 	return &Error{Class: NoUpstream, Type: t, Err: errors.New(why)}
 }
 
+// Refused is the error for a stream that the upstream turned away unprocessed.
+func Refused(err error) *Error {
+	return &Error{Class: Connect, Type: ConnectionRefused, Err: err, Refused: true}
+}
+
 // Invalid is the error for a request that no upstream should be given.
 func Invalid(err error) *Error {
 	return &Error{Class: BadRequest, Type: RequestError, Err: err}
-}
-
-// Brief is err's text, made safe to keep and show: it may quote an upstream at any length.
-func Brief(err error) string {
-	const limit = 300
-	text := err.Error()
-	if len(text) > limit {
-		text = text[:limit] + "…"
-	}
-	return Printable(text)
-}
-
-// Printable keeps text from breaking a line or steering a terminal.
-func Printable(text string) string {
-	return strings.Map(func(r rune) rune {
-		if !unicode.IsPrint(r) {
-			return unicode.ReplacementChar
-		}
-		return r
-	}, text)
 }

@@ -34,7 +34,8 @@ type exchange struct {
 	out       http.Request
 	values    [4]string // of the headers that every request gets
 	body      *retries.Body
-	smallBody []byte // room for it
+	smallBody []byte          // room for it
+	uploaded  <-chan struct{} // nil unless the upload can outlast the response
 	upgrade   bool
 	connected bool // a WebSocket by extended CONNECT
 
@@ -42,8 +43,9 @@ type exchange struct {
 	trip  wire.Trip
 	final *retries.Attempt
 
-	routed      bool // other routes have had it, or its body
-	interimLock sync.Mutex
+	followsProxy bool // another proxy, such as forward_auth, has set placeholders
+	routed       bool // other routes have had it, or its body
+	interimLock  sync.Mutex
 }
 
 var exchanges = sync.Pool{New: func() any {
@@ -62,10 +64,11 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 	run.Policy, run.History, run.Pool, run.Sender = p.Retries, p.History, p.Pool, x
 	run.Request, run.Body, run.Upgrade = &x.out, x.body, x.upgrade
 	x.facts.start = time.Now()
-	x.facts.provide(x.repl)
+	x.providePlaceholders()
 	if failure == nil {
 		x.final, failure = run.Do(r.Context(), x.facts.start)
 	}
+	x.focusOnResult()
 	x.logAttempts()
 	if failure != nil {
 		return x.fail(failure, nil)
@@ -134,10 +137,10 @@ func (x *exchange) fail(failure *outcome.Error, upstream http.Header) error {
 		x.w.WriteHeader(statusClientClosed)
 		return nil
 	}
-	x.w.Header().Set("Proxy-Status", proxyStatus(x.Stock.ProxyStatusName, failure.Type, upstream))
-	status, overridden := x.ErrorStatus[failure.Type]
-	if !overridden {
-		status = failure.Type.Status()
+	// A fallback's response is no error of ours, and reverse_proxy would not remove the header.
+	if !x.errorRoutesHave("reverse_proxy") {
+		x.w.Header().Set("Proxy-Status", proxyStatus(x.Stock.ProxyStatusName, failure.Type, upstream))
+		x.facts.setProxyStatus = true
 	}
-	return caddyhttp.Error(status, failure) // a status inside the error, such as request_body's 413, stands
+	return caddyhttp.Error(failure.Status(x.ErrorStatus), failure) // a status inside the error, such as request_body's 413, stands
 }

@@ -34,7 +34,7 @@ func (x *exchange) Log(a *retries.Attempt) {
 		zap.Object("request", caddyhttp.LoggableHTTPRequest{Request: a.Request, ShouldLogCredentials: credentials}),
 	}
 	if a.Err != nil {
-		fields = append(fields, zap.Error(a.Err))
+		fields = append(fields, zap.String("error", a.Err.Error()))
 	} else {
 		fields = append(fields,
 			zap.Object("headers", caddyhttp.LoggableHTTPHeader{Header: a.Response.Header, ShouldLogCredentials: credentials}),

@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"context"
 	"net/http"
 	"strconv"
 	"strings"
@@ -30,10 +31,11 @@ type facts struct {
 	start     time.Time
 	duration  time.Duration // once the handler is done
 
+	setProxyStatus bool
+
 	// The attempt in focus.
 	lease      *upstreams.Lease
 	took       time.Duration
-	ended      bool
 	delivered  bool
 	faulted    bool
 	status     int
@@ -45,30 +47,68 @@ type facts struct {
 // String makes factsKey print as nothing, should a config name it.
 func (*facts) String() string { return "" }
 
-// provide adds f to the replacer. The first provider there wins, so a later one chains itself to it.
-func (f *facts) provide(repl *caddy.Replacer) {
-	found, _ := repl.Get(factsKey)
-	if earlier, ok := found.(*facts); ok {
-		earlier.successor = f
-	} else {
-		repl.Map(f.placeholder)
+// providePlaceholders adds the exchange's facts to the replacer.
+// The first provider there wins, so a later one chains itself to it.
+func (x *exchange) providePlaceholders() {
+	_, x.followsProxy = x.repl.Get(upstreamPrefix + "host")
+	found, _ := x.repl.Get(factsKey)
+	earlier, ok := found.(*facts)
+	if !ok {
+		x.repl.Map(x.facts.placeholder)
+		return
+	}
+	earlier.successor = x.facts
+	if earlier.setProxyStatus { // we are its fallback
+		delete(x.w.Header(), "Proxy-Status")
 	}
 }
 
-// focusOnNew makes the placeholders describe an attempt that is about to start.
+// focusOnNew makes the upstream's placeholders describe an attempt that is about to start.
+// Those of a response stay an earlier proxy's until the last attempt, so each sees what the first saw.
 func (x *exchange) focusOnNew(a *retries.Attempt) {
-	x.facts.lease, x.facts.ended = a.Lease, false
-	x.repl.DeleteByPrefix(upstreamPrefix) // what a stock handler before us has set would win over ours
+	x.facts.lease = a.Lease
+	x.override("upstream.address", "upstream.host", "upstream.port", "upstream.requests", "upstream.max_requests", "upstream.fails")
 }
 
-// Focus implements retries.Sender.
-func (x *exchange) Focus(a *retries.Attempt) {
-	f := x.facts
-	f.lease, f.ended, f.took, f.faulted, f.status = a.Lease, true, a.Took, a.Err != nil && a.Err.UpstreamFault(), 0
+// focusOnResult makes the placeholders describe the attempt that ended the request.
+func (x *exchange) focusOnResult() {
+	if x.final != nil {
+		x.facts.describe(x.final)
+		x.override("")
+	} else if last := x.run.Last(); last != nil {
+		x.facts.describe(last)
+		x.override("retries", "duration")
+	}
+}
+
+// override deletes what a stock handler before us has set, which would win over ours.
+func (x *exchange) override(prefixes ...string) {
+	if x.followsProxy {
+		for _, prefix := range prefixes {
+			x.repl.DeleteByPrefix(stockPrefix + prefix)
+		}
+	}
+}
+
+func (f *facts) describe(a *retries.Attempt) {
+	f.lease, f.took, f.faulted = a.Lease, a.Took, a.Err != nil && a.Err.Retryable()
 	if res := a.Response; res != nil {
 		f.status, f.statusText, f.header = res.StatusCode, res.Status, res.Header
 	}
-	x.repl.DeleteByPrefix(stockPrefix)
+}
+
+// Describe implements retries.Sender, with a replacer of the attempt's own.
+func (x *exchange) Describe(a *retries.Attempt) *http.Request {
+	f, repl := &facts{run: &x.run, start: x.facts.start}, caddy.NewEmptyReplacer()
+	f.describe(a)
+	repl.Map(f.placeholder)
+	repl.Map(func(key string) (any, bool) {
+		if f.status != 0 && strings.HasPrefix(key, stockPrefix) {
+			return nil, false
+		}
+		return x.repl.Get(key)
+	})
+	return a.Request.WithContext(context.WithValue(a.Request.Context(), caddy.ReplacerCtxKey, repl))
 }
 
 func (f *facts) placeholder(key string) (any, bool) {
@@ -78,7 +118,7 @@ func (f *facts) placeholder(key string) (any, bool) {
 	}
 	if next := f.successor; next != nil {
 		// As in stock, an earlier response's placeholders last until there is a new one.
-		if value, ok := next.placeholder(key); ok || next.ended {
+		if value, ok := next.placeholder(key); ok || next.status != 0 {
 			return value, ok
 		}
 	}
@@ -115,9 +155,9 @@ func (f *facts) attemptPlaceholder(key, name string) (any, bool) {
 		return f.lease.MaxRequests, true
 	case name == "upstream.fails":
 		return f.lease.Fails, true
-	case f.ended && f.faulted && name == "is_transport_error":
+	case f.faulted && name == "is_transport_error":
 		return true, true
-	case f.ended && f.status != 0:
+	case f.status != 0:
 		return f.responsePlaceholder(name)
 	}
 	return nil, false

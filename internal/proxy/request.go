@@ -94,7 +94,7 @@ func (x *exchange) prepareBody() *outcome.Error {
 	if sendsTrailer {
 		out.ContentLength = -1
 	}
-	x.body = x.Retries.NewBody(x.in, out.ContentLength)
+	x.body = x.Retries.NewBody(x.in, out.ContentLength, &x.smallBody)
 	switch {
 	case out.ContentLength < 0 && len(out.TransferEncoding) == 0 && !sendsTrailer && usuallyLacksBody(out.Method) &&
 		x.body.EndsEmpty(emptyBodyPatience):
@@ -108,8 +108,6 @@ func (x *exchange) prepareBody() *outcome.Error {
 		} else if whole {
 			out.Trailer = trailer.Clone()
 		}
-	case !expectsContinue(x.in):
-		x.body.TakeIfSmall(&x.smallBody)
 	}
 	if err := x.body.State().Err; err != nil {
 		return outcome.Invalid(err)

@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"io"
 	"maps"
@@ -13,6 +14,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"go.uber.org/zap"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wire"
 )
 
@@ -41,10 +43,8 @@ func (x *exchange) WriteInterim(status int, header http.Header) {
 
 // respond gives the final response to the client, or to a handle_response route.
 func (x *exchange) respond(next caddyhttp.Handler) error {
-	if x.run.Retries() > 0 {
-		x.Focus(x.final)
-	}
 	res := x.final.Response
+	x.uploaded = wire.Uploaded(res)
 	x.run.SetAffinity(x.final, x.w)
 	if res.StatusCode != http.StatusSwitchingProtocols {
 		x.closeIfUploading()
@@ -122,6 +122,7 @@ func (x *exchange) deliver(w http.ResponseWriter, status int) error {
 		interval = -1
 	}
 	x.copyBody(w, interval)
+	x.finishUpload(w)
 	if len(res.Trailer) > 0 {
 		_ = http.NewResponseController(w).Flush() // or a short body would get a length, and no trailer
 		for name, values := range res.Trailer {
@@ -185,9 +186,9 @@ func (x *exchange) copyBody(w http.ResponseWriter, flushInterval time.Duration) 
 		return
 	case readErr != nil && x.in.Context().Err() == nil && x.body.State().Err == nil:
 		x.final.Lease.Broke(readErr)
-		x.Logger.Warn("aborting with incomplete response", zap.String("upstream", x.final.Lease.Host.Address), zap.Error(readErr))
+		x.Logger.Warn("aborting with incomplete response", zap.String("upstream", x.final.Lease.Host.Address), zap.String("error", outcome.Brief(readErr)))
 	default:
-		x.Logger.Debug("client did not take the whole response", zap.NamedError("read", readErr), zap.NamedError("write", writeErr))
+		x.Logger.Debug("client did not take the whole response", zap.String("error", outcome.Brief(cmp.Or(readErr, writeErr))))
 	}
 	_ = http.NewResponseController(w).Flush()
 	panic(http.ErrAbortHandler)

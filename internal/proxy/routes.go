@@ -27,6 +27,7 @@ func (x *exchange) handleResponse(handler *caddyhttp.ResponseHandler, next caddy
 		return x.deliverAs(x.w, handler.StatusCode)
 	}
 	x.routed = true
+	x.awaitUpload()
 	x.handBack()
 	r := x.in.WithContext(context.WithValue(x.in.Context(), exchangeKey{}, x))
 	// The routes may go on to other handlers, this pool's among them, so an

@@ -21,9 +21,6 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy/fastcgi"
 )
 
-// Stock keeps 32, which makes any busier upstream reconnect all the time.
-const defaultIdleConnsPerHost = 1024
-
 // With fewer requests than this, there is too little to gain from Yield.
 const busyUsers = 8
 
@@ -42,6 +39,7 @@ type Client struct {
 	id       uint64
 	connKey  string // equal for clients that can share idle connections
 	inline   bool
+	surplus  int  // idle connections to keep for a moment, beyond the transport's limit
 	proxied  bool // a forward proxy is configured
 	users    atomic.Int64
 }
@@ -93,9 +91,11 @@ func newHTTPClient(ctx caddy.Context, settings string, adjust func(*reverseproxy
 	t := &config.HTTPTransport
 	adjust(t)
 	t.KeepAlive = cmp.Or(t.KeepAlive, new(reverseproxy.KeepAlive))
-	t.KeepAlive.MaxIdleConnsPerHost = cmp.Or(t.KeepAlive.MaxIdleConnsPerHost, defaultIdleConnsPerHost)
 
 	c := &Client{Transport: t, Settings: settings, http: t, proxied: t.NetworkProxyRaw != nil || t.ForwardProxyURL != ""}
+	if t.KeepAlive.MaxIdleConnsPerHost == 0 {
+		c.surplus = maxSurplus
+	}
 	var err error
 	if c.Resolver, err = NewResolver(t.Resolver, t.DialTimeout, t.FallbackDelay); err != nil {
 		return nil, err
@@ -109,12 +109,25 @@ func newHTTPClient(ctx caddy.Context, settings string, adjust func(*reverseproxy
 	if c.id, c.connKey = lastClientID.Add(1), settings; t.TLS != nil {
 		c.connKey = fmt.Sprint(c.id)
 	}
-	c.dial = dialPinned(t.Transport.DialContext)
-	t.Transport.DialContext = dialWatched(c.dial)
+	c.wrapDialers()
 	c.proxyFor = t.Transport.Proxy
 	t.Transport.Proxy = c.vetoResend
+	// From Go 1.27, a transport adds "h2" to its TLS settings at its first use, and the inline client shares them.
+	t.Transport.CloseIdleConnections()
+	idleOwners.Store(c, t.Transport.CloseIdleConnections)
 	c.Hold()
 	return c, nil
+}
+
+func (c *Client) wrapDialers() {
+	t, delay := c.http.Transport, time.Duration(c.http.FallbackDelay)
+	c.dial = dialPinned(t.DialContext, delay)
+	t.DialContext = dialWatched(c.dial)
+	if t.DialTLSContext != nil { // Caddy's own, which does not call DialContext
+		t.DialTLSContext = dialPinned(t.DialTLSContext, delay)
+	} else if c.inline && c.http.TLS != nil {
+		t.DialTLSContext = c.dialTLS
+	}
 }
 
 // ForProbes returns a client like c that speaks scheme ("" for c's own), and
@@ -136,6 +149,7 @@ func (c *Client) ForProbes(ctx caddy.Context, scheme string, needH2 bool, timeou
 	return newHTTPClient(ctx, settings, func(t *reverseproxy.HTTPTransport) {
 		// A probe must not queue behind traffic, and net/http panics if Ping meets this limit.
 		t.MaxConnsPerHost = 0
+		t.KeepAlive = &reverseproxy.KeepAlive{Enabled: new(false)} // or it would take a slot from the traffic
 		switch scheme {
 		case "http":
 			t.TLS = nil
@@ -157,6 +171,7 @@ func (c *Client) Hold() { c.users.Add(1) }
 // Release closes the transport's own connections once nobody holds it.
 func (c *Client) Release() {
 	if c.users.Add(-1) == 0 && c.http != nil {
+		idleOwners.Delete(c)
 		_ = c.http.Cleanup() // never fails
 	}
 }
@@ -187,6 +202,11 @@ func (c *Client) UsesProxy(e *Endpoint) bool {
 		return e.envProxiesHTTPS
 	}
 	return e.envProxiesHTTP
+}
+
+// inlines reports whether plain requests to e go through the inline client.
+func (c *Client) inlines(e *Endpoint) bool {
+	return c.inline && !c.UsesProxy(e) && (!c.usesTLS(e) || e.http2With.Load() != c.id)
 }
 
 func (c *Client) speaks(version string) bool {

@@ -31,7 +31,9 @@ type conn struct {
 	key         string // the connKey of the client that dialed it
 	idleTimeout time.Duration
 	idleSince   time.Duration // from epoch
-	reused      bool
+	// How many idle connections its endpoint may keep: for long, and beyond that for a moment.
+	keptIdle, surplusIdle int
+	reused                bool
 
 	readLimit int64 // bytes that may still be read
 	readErr   error // sticky, since bufio drops an error that follows part of a line
@@ -44,13 +46,16 @@ type conn struct {
 
 func (c *Client) newConn(socket net.Conn) *conn {
 	cn := &conn{socket: socket, key: c.connKey, idleTimeout: c.http.Transport.IdleConnTimeout}
+	if !c.http.Transport.DisableKeepAlives {
+		cn.keptIdle, cn.surplusIdle = c.http.Transport.MaxIdleConnsPerHost, c.surplus
+	}
 	cn.in = bufio.NewReaderSize(cn, cmp.Or(c.http.ReadBufferSize, defaultBufferSize))
 	cn.out = bufio.NewWriterSize(cn, cmp.Or(c.http.WriteBufferSize, defaultBufferSize))
 	cn.hook.close = cn.close
 	cn.quiet = func() bool { return false }
 	secure, isTLS := socket.(*tls.Conn)
 	if isTLS {
-		socket = secure.NetConn()
+		socket = socketUnder(secure).Conn
 	}
 	if s, ok := socket.(syscall.Conn); ok {
 		if raw, err := s.SyscallConn(); err == nil {

@@ -1,8 +1,8 @@
 package wire
 
 import (
+	"cmp"
 	"context"
-	"crypto/tls"
 	"errors"
 	"net"
 	"net/http"
@@ -12,30 +12,74 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
-	"github.com/quic-go/quic-go"
-	"github.com/quic-go/quic-go/http3"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 )
+
+const defaultFallbackDelay = 300 * time.Millisecond // as in net.Dialer
 
 type dialFunc func(ctx context.Context, network, address string) (net.Conn, error)
 
 // dialPinned makes Caddy's dialer use an endpoint's pinned addresses, if it
 // has any, and records how long connecting takes.
-func dialPinned(dial dialFunc) dialFunc {
-	return func(ctx context.Context, network, address string) (conn net.Conn, err error) {
+func dialPinned(dial dialFunc, fallbackDelay time.Duration) dialFunc {
+	return func(ctx context.Context, network, address string) (net.Conn, error) {
 		w, ok := ctx.Value(watchKey{}).(*watch)
 		if !ok {
 			return dial(ctx, network, address)
 		}
 		start := time.Now()
-		for _, info := range w.endpoint.dialInfos() {
-			if conn, err = dial(context.WithValue(ctx, dialInfoKey, info), network, address); err == nil {
-				w.endpoint.noteConnect(time.Since(start))
-				break
-			}
+		conn, err := dialFirst(ctx, w.endpoint.dialInfos(), fallbackDelay, func(ctx context.Context, info reverseproxy.DialInfo) (net.Conn, error) {
+			return dial(context.WithValue(ctx, dialInfoKey, info), network, address)
+		})
+		if err == nil {
+			w.dials.Add(1)
+			w.endpoint.noteConnect(time.Since(start))
 		}
 		return conn, err
+	}
+}
+
+// dialFirst returns the first connection to any of the addresses. It starts each dial when the one
+// before has failed or has taken fallbackDelay, which has the meaning that it has in net.Dialer.
+func dialFirst(ctx context.Context, infos []reverseproxy.DialInfo, fallbackDelay time.Duration,
+	dial func(context.Context, reverseproxy.DialInfo) (net.Conn, error),
+) (net.Conn, error) {
+	if len(infos) == 1 {
+		return dial(ctx, infos[0])
+	}
+	type result struct {
+		conn net.Conn
+		err  error
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	results, returned := make(chan result), make(chan struct{})
+	defer close(returned)
+	for started, failed := 0, 0; ; {
+		var fallback <-chan time.Time
+		if started < len(infos) {
+			go func(info reverseproxy.DialInfo) {
+				conn, err := dial(ctx, info)
+				select {
+				case results <- result{conn, err}:
+				case <-returned:
+					if err == nil {
+						_ = conn.Close()
+					}
+				}
+			}(infos[started])
+			if started++; fallbackDelay >= 0 {
+				fallback = time.After(cmp.Or(fallbackDelay, defaultFallbackDelay))
+			}
+		}
+		select {
+		case <-fallback:
+		case r := <-results:
+			if failed++; r.err == nil || failed == len(infos) {
+				return r.conn, r.err
+			}
+		}
 	}
 }
 
@@ -47,47 +91,6 @@ func (c *Client) connect(ctx context.Context, e *Endpoint) (net.Conn, *outcome.E
 		return nil, outcome.Dial(w.cause(err))
 	}
 	return conn, nil
-}
-
-// Ping opens a connection to e and closes it. With handshake, it completes TLS first.
-func (c *Client) Ping(ctx context.Context, e *Endpoint, handshake bool) *outcome.Error {
-	switch {
-	case c.speaks("3"):
-		return c.pingQUIC(ctx, e)
-	case handshake || c.UsesProxy(e):
-		scheme := "http"
-		if c.usesTLS(e) {
-			scheme = "https"
-		}
-		w := newWatch(ctx, e)
-		conn, err := c.http.Transport.NewClientConn(w.traced(), scheme, e.hostPort())
-		if err != nil {
-			return w.connectError(err, c.usesTLS(e))
-		}
-		_ = conn.Close()
-	default:
-		conn, err := c.connect(ctx, e)
-		if err != nil {
-			return err
-		}
-		_ = conn.Close()
-	}
-	return nil
-}
-
-func (c *Client) pingQUIC(ctx context.Context, e *Endpoint) *outcome.Error {
-	config := new(tls.Config)
-	if base := c.http.Transport.TLSClientConfig; base != nil {
-		config = base.Clone()
-	}
-	config.NextProtos = []string{http3.NextProtoH3}
-	config.ServerName = newWatch(ctx, e).replacer().ReplaceAll(config.ServerName, "")
-	conn, err := quic.DialAddr(ctx, e.Address, config, nil)
-	if err != nil {
-		return outcome.Dial(err)
-	}
-	_ = conn.CloseWithError(quic.ApplicationErrorCode(http3.ErrCodeNoError), "")
-	return nil
 }
 
 func envProxies(scheme, address string) bool {

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"net"
 	"strconv"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -29,11 +28,9 @@ type Endpoint struct {
 	idleLimit   atomic.Int64  // from the upstream's Keep-Alive header, in nanoseconds
 	http2With   atomic.Uint64 // the id of the last client that it chose HTTP/2 with
 	warmUntil   atomic.Int64  // for Caddy's transport, in nanoseconds from epoch
+	lostUntil   atomic.Int64  // connections idle since then or earlier are presumed dead; in nanoseconds from epoch
 
-	mu       sync.Mutex
-	idle     []*conn // the most recently used last
-	sweeper  *time.Timer
-	unpooled bool
+	idle idlePool
 }
 
 // ParseAddress parses a Caddy network address that names one socket.
@@ -80,7 +77,7 @@ func (e *Endpoint) WithPort(port int) (*Endpoint, error) {
 		return nil, err
 	}
 	other.pinned.Store(e.pinned.Load())
-	other.unpooled = true
+	other.idle.disabled = true
 	return other, nil
 }
 

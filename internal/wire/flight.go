@@ -9,7 +9,6 @@ import (
 	"net/http"
 	"net/http/httptrace"
 	"net/textproto"
-	"os"
 	"sync"
 	"time"
 
@@ -34,10 +33,13 @@ type flight struct {
 	gate   func() bool
 	cancel context.CancelCauseFunc
 
+	running chan struct{} // for a FastCGI request that was left behind
+
 	mu          sync.Mutex
 	body        io.Closer
 	asked       bool // the transport looked for a connection, so it does trace
 	conn        net.Conn
+	gotConnAt   time.Duration // from epoch
 	reused      bool
 	multiplexed bool
 	sent        bool
@@ -52,7 +54,7 @@ func newFlight(ctx context.Context, t *Trip, gate func() bool, start time.Time) 
 	ctx, f.cancel = context.WithCancelCause(ctx)
 	f.watch = newWatch(ctx, t.Endpoint)
 	f.flight = f
-	f.trace.GetConn = func(string) { f.set(&f.asked) }
+	f.trace.GetConn = f.getConn
 	f.trace.GotConn = f.gotConn
 	f.trace.WroteHeaders = func() { f.set(&f.sent) }
 	f.trace.GotFirstResponseByte = func() { f.set(&f.answered) }
@@ -66,12 +68,29 @@ func (f *flight) set(flag *bool) {
 	*flag = true
 }
 
+func (f *flight) getConn(string) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.asked = true
+	// HTTP/3 asks again only if the upstream has not acted, and calls no other hook first.
+	if f.trip.Client.speaks("3") {
+		f.sent, f.conn = false, nil
+	}
+}
+
+func (f *flight) stop(why error) error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.stopped = why
+	return why
+}
+
 // gotConn runs between connecting and sending.
 func (f *flight) gotConn(info httptrace.GotConnInfo) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	c, previous := f.trip.Client, f.conn
-	f.conn, f.reused = info.Conn, info.Reused
+	f.conn, f.reused, f.gotConnAt = info.Conn, info.Reused, time.Since(epoch)
 	if c.http == nil { // a plugin may make several round trips, as it sees fit
 		f.sent = true
 		return
@@ -86,7 +105,7 @@ func (f *flight) gotConn(info httptrace.GotConnInfo) {
 		f.stopped = outcome.ErrOvertaken
 	case f.multiplexed && previous == info.Conn:
 		f.stopped = errRefusedStream // HTTP/2 would go on trying for a minute
-	case !f.multiplexed && info.Reused && (f.trip.Fresh && info.IdleTime > time.Since(f.start) || f.endpoint.outlived(info.IdleTime)):
+	case !f.multiplexed && info.Reused && (f.trip.Fresh && info.IdleTime > time.Since(f.start) || f.endpoint.expired(info.IdleTime, f.gotConnAt)):
 		f.stopped = errRetired
 	default:
 		// HTTP/2 writes on another goroutine, which may report too late.
@@ -177,22 +196,43 @@ func (f *flight) land(err error) (failure *outcome.Error, again bool) {
 		return overtaken(), false
 	case errors.Is(f.stopped, errCannotUpgrade):
 		return &outcome.Error{Class: outcome.BadRequest, Type: outcome.ProtocolError, Err: f.stopped}, false
+	case errors.Is(f.stopped, errRefusedStream):
+		return outcome.Refused(f.stopped), false
 	case f.stopped != nil:
-		unsent.Type, unsent.Err = outcome.ConnectionRefused, f.stopped
-		return unsent, errors.Is(f.stopped, errRetired)
+		unsent.Err = f.stopped
+		return unsent, true
 	case isRefusal: // FastCGI's 400 and 411
 		return outcome.Invalid(err), false
 	case f.sent || f.answered:
-		if socket := socketUnder(f.conn); socket != nil && socket.timedOut.Load() {
-			err = os.ErrDeadlineExceeded
-		}
-		return outcome.Response(err, f.answered, f.reused && !f.multiplexed), false
-	case isDialError(err) || f.conn == nil && (f.asked || f.trip.Client.http != nil):
-		return f.connectError(err, f.trip.Client.usesTLS(f.endpoint)), false
+		return f.responseError(err), false
+	case isDialError(err) || f.conn == nil && (f.asked || f.trip.Client.http != nil), f.handshakeFailed.Load():
+		return f.connectError(err, f.trip.Client), false
 	case f.conn != nil:
 		return unsent, f.reused && !f.multiplexed
 	default: // the transport says nothing of its progress, so assume the worst
 		_, malformed := errors.AsType[textproto.ProtocolError](err)
 		return outcome.Response(err, malformed, false), false
 	}
+}
+
+// responseError classifies a failure once the request was, or may have been, written.
+func (f *flight) responseError(err error) *outcome.Error {
+	if f.multiplexed && !f.answered {
+		if failure := classifyStreamError(err, f.trip.Request); failure != nil {
+			return failure
+		}
+	}
+	if secure, ok := f.conn.(*tls.Conn); ok && !f.multiplexed && !f.answered {
+		// net/http may give its writer's error, though its reader met an alert. The connection remembers that.
+		_ = secure.Close()
+		if _, readErr := secure.Read(make([]byte, 1)); outcome.RefusesCertificate(readErr) {
+			err = readErr
+		}
+	}
+	if socket := socketUnder(f.conn); socket != nil {
+		if readErr := socket.readErr.Load(); readErr != nil && (outcome.IsTimeout(*readErr) || f.answered && !f.multiplexed) {
+			err = *readErr
+		}
+	}
+	return outcome.Response(err, f.answered, f.reused && !f.multiplexed)
 }

@@ -10,7 +10,6 @@ import (
 	"net/url"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 	"golang.org/x/net/http/httpguts"
@@ -85,7 +84,7 @@ func FuzzResponseReader(f *testing.F) {
 	client := &Client{inline: true, http: &reverseproxy.HTTPTransport{MaxResponseHeaderSize: 512, Transport: &http.Transport{MaxIdleConnsPerHost: 1}}}
 	f.Fuzz(func(t *testing.T, wire []byte) {
 		socket, endpoint := &playback{Reader: strings.NewReader(string(wire))}, new(Endpoint)
-		endpoint.sweeper = new(time.Timer) // so that none starts
+		endpoint.idle.sweeping = true // so that no timer starts
 		c := client.newConn(socket)
 		trip := Trip{Client: client, Endpoint: endpoint, Request: &http.Request{Method: http.MethodGet, URL: &url.URL{Path: "/"}}, conn: c}
 		res, failure := trip.Do(t.Context(), nil)
@@ -99,7 +98,7 @@ func FuzzResponseReader(f *testing.F) {
 		} else if !failure.Sent || !failure.UpstreamFault() {
 			t.Fatal("misclassified:", failure)
 		}
-		idle := len(endpoint.idle) == 1
+		idle := len(endpoint.idle.conns) == 1
 		if idle == socket.closed || idle && (failure != nil || c.in.Buffered() > 0 || bodyErr != nil && !res.Uncompressed) {
 			t.Fatalf("idle %v and closed %v, after %v and %v", idle, socket.closed, failure, bodyErr)
 		}

@@ -18,50 +18,60 @@ import (
 var errHeaderTimeout = fmt.Errorf("awaiting the response header: %w", os.ErrDeadlineExceeded)
 
 func (t *Trip) doInline(ctx context.Context, gate func() bool) (*http.Response, *outcome.Error) {
-	for {
-		c := t.conn
-		t.conn = nil
-		if c == nil && !t.Fresh {
-			c = t.Endpoint.takeIdle(t.Client.connKey)
-		}
-		if c == nil {
-			socket, err := t.Client.connect(ctx, t.Endpoint)
-			if err != nil {
-				return nil, err
-			}
-			if t.Client.usesTLS(t.Endpoint) {
-				secure, err := t.Client.handshake(ctx, socket, t.Endpoint)
-				if err != nil {
-					return nil, err
-				} else if secure == nil {
-					return t.doTransport(ctx, gate)
-				}
-				socket = secure
-			}
-			c = t.Client.newConn(socket)
-		}
-		if ctx.Err() != nil || gate != nil && !gate() {
-			t.Endpoint.putIdle(c, t.maxIdle())
-			return nil, overtaken()
-		}
-		gate = nil
-		res, err := t.exchange(ctx, c)
-		if err == nil || err.Class != outcome.Connect || !c.reused {
-			return res, err
-		}
-		t.Fresh = true // the idle connection took no byte
+	c := t.conn
+	t.conn = nil
+	if c == nil && !t.Fresh {
+		c = t.Endpoint.takeIdle(t.Client.connKey)
 	}
+	if c == nil {
+		return t.doOnNewConn(ctx, gate)
+	}
+	res, err := t.exchange(ctx, c, gate)
+	if err == nil || !err.Stale && err.Class != outcome.Connect {
+		return res, err
+	}
+	t.Endpoint.noteLost(c.idleSince)
+	if err.Sent {
+		return nil, err
+	}
+	return t.doOnNewConn(ctx, gate)
 }
 
-func (t *Trip) maxIdle() int {
-	if t.Client.http.Transport.DisableKeepAlives {
-		return 0
+func (t *Trip) doOnNewConn(ctx context.Context, gate func() bool) (*http.Response, *outcome.Error) {
+	socket, failure := t.Client.connect(ctx, t.Endpoint)
+	if failure != nil {
+		return nil, failure
 	}
-	return t.Client.http.Transport.MaxIdleConnsPerHost
+	defer t.Endpoint.idle.awaitAccept()()
+	if !t.Client.usesTLS(t.Endpoint) {
+		return t.exchange(ctx, t.Client.newConn(socket), gate)
+	}
+	watched := &watchedSocket{Conn: socket}
+	secure, err := t.Client.handshake(ctx, watched, t.Endpoint.Host, false)
+	if err != nil {
+		return nil, outcome.Handshake(err)
+	}
+	if secure.ConnectionState().NegotiatedProtocol != "h2" {
+		return t.exchange(ctx, t.Client.newConn(secure), gate)
+	}
+	// This connection goes to Caddy's transport, as does each later trip there.
+	t.Endpoint.http2With.Store(t.Client.id)
+	watched.closed = make(chan struct{})
+	t.handover.Store(secure)
+	defer func() {
+		if t.handover.Swap(nil) != nil { // the transport had one already
+			_ = secure.Close()
+		}
+	}()
+	return t.doTransport(ctx, gate)
 }
 
 // exchange sends the request on c and reads the response header.
-func (t *Trip) exchange(ctx context.Context, c *conn) (*http.Response, *outcome.Error) {
+func (t *Trip) exchange(ctx context.Context, c *conn, gate func() bool) (*http.Response, *outcome.Error) {
+	if ctx.Err() != nil || gate != nil && !gate() {
+		t.Endpoint.putIdle(c)
+		return nil, overtaken()
+	}
 	b := &t.body
 	*b = inlineBody{trip: t, conn: c}
 	c.hook.attach(ctx, !t.Patient)
@@ -93,12 +103,12 @@ func (t *Trip) exchange(ctx context.Context, c *conn) (*http.Response, *outcome.
 	t.Endpoint.noteKeepAlive(res.Header)
 	// An upstream that refuses a body may never read what the socket has already taken.
 	b.keepAlive = !res.Close && res.StatusCode != http.StatusRequestEntityTooLarge
-	if res.Body == http.NoBody {
+	if res.Body == http.NoBody && b.upload == nil {
 		b.finish(true)
 		return res, nil
 	}
 	b.source, res.Body = res.Body, b
-	if askGzip && strings.EqualFold(first(res.Header["Content-Encoding"]), "gzip") {
+	if askGzip && b.source != http.NoBody && strings.EqualFold(first(res.Header["Content-Encoding"]), "gzip") {
 		res.Header, t.rawHeader = res.Header.Clone(), ""
 		delete(res.Header, "Content-Encoding")
 		delete(res.Header, "Content-Length")
@@ -131,8 +141,10 @@ func (t *Trip) readHeader(c *conn) (res *http.Response, answered bool, err error
 		}
 		answered = true
 		if res, err = t.readResponse(c.in); err != nil {
-			if c.readErr != nil && !errors.Is(c.readErr, io.EOF) {
-				err = c.readErr
+			if errors.Is(c.readErr, io.EOF) {
+				err = io.ErrUnexpectedEOF
+			} else if c.readErr != nil {
+				err = c.readErr // the parser would call a line that was cut off malformed
 			}
 			return nil, true, err
 		}

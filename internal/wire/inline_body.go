@@ -3,6 +3,7 @@ package wire
 import (
 	"compress/gzip"
 	"io"
+	"net/http"
 	"sync/atomic"
 	"time"
 )
@@ -20,6 +21,7 @@ type inlineBody struct {
 
 	source    io.Reader
 	keepAlive bool
+	received  atomic.Bool // the whole response, which the upload may outlast
 	finished  atomic.Bool
 	end       error
 }
@@ -31,15 +33,31 @@ func (b *inlineBody) Read(p []byte) (int, error) {
 	n, err := b.source.Read(p)
 	if err != nil {
 		b.end = err
-		b.finish(err == io.EOF)
+		b.received.Store(err == io.EOF)
+		if err != io.EOF || b.upload == nil {
+			b.finish(err == io.EOF)
+		}
 	}
 	return n, err
 }
 
 // Close never drains: a body that was not read to its end costs the connection.
 func (b *inlineBody) Close() error {
-	b.finish(false)
+	b.finish(b.received.Load() || b.source == http.NoBody)
 	return nil
+}
+
+// Uploaded returns a channel that is closed once the request's body has all been written, or cannot be.
+// It is nil unless the upload can outlast the response, which it does until the response's body is closed.
+func Uploaded(res *http.Response) <-chan struct{} {
+	b, _ := res.Body.(*inlineBody)
+	if gunzip, ok := res.Body.(*gunzipBody); ok {
+		b = gunzip.inlineBody
+	}
+	if b == nil || b.upload == nil {
+		return nil
+	}
+	return b.upload.done
 }
 
 func (b *inlineBody) finish(complete bool) {
@@ -47,7 +65,7 @@ func (b *inlineBody) finish(complete bool) {
 		return
 	}
 	if b.conn.hook.detach() && complete && b.keepAlive && b.conn.in.Buffered() == 0 && b.uploaded() {
-		b.trip.Endpoint.putIdle(b.conn, b.trip.maxIdle())
+		b.trip.Endpoint.putIdle(b.conn)
 		return
 	}
 	b.conn.close()

@@ -10,9 +10,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
-
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 )
 
 // inlinesTLS reports whether the inline client honours the transport's TLS settings, if it has any.
@@ -21,12 +20,14 @@ func inlinesTLS(t *reverseproxy.HTTPTransport) bool {
 	return t.TLS == nil || !strings.Contains(t.TLS.ServerName, "{") && cmp.Or(t.TLS.Renegotiation, "never") == "never" && t.ReadTimeout == 0
 }
 
-// handshake secures a new connection. If the upstream chooses HTTP/2, the connection
-// goes to Caddy's transport, as does each later trip there, and the result is nil.
-func (c *Client) handshake(ctx context.Context, socket net.Conn, e *Endpoint) (*tls.Conn, *outcome.Error) {
+// handshake secures a new connection to host, or closes it.
+func (c *Client) handshake(ctx context.Context, socket net.Conn, host string, http1Only bool) (*tls.Conn, error) {
 	transport := c.http.Transport
 	config := cmp.Or(transport.TLSClientConfig, new(tls.Config)).Clone()
-	config.ServerName = cmp.Or(config.ServerName, e.Host)
+	config.ServerName = cmp.Or(config.ServerName, host)
+	if http1Only {
+		config.NextProtos = nil
+	}
 	if timeout := transport.TLSHandshakeTimeout; timeout > 0 {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, timeout)
@@ -35,18 +36,30 @@ func (c *Client) handshake(ctx context.Context, socket net.Conn, e *Endpoint) (*
 	secure := tls.Client(socket, config)
 	if err := secure.HandshakeContext(ctx); err != nil {
 		_ = socket.Close()
-		return nil, outcome.Handshake(err)
+		return nil, err
 	}
-	if secure.ConnectionState().NegotiatedProtocol != "h2" {
-		return secure, nil
+	return secure, nil
+}
+
+// dialTLS is the transport's TLS dialer. It is the only way to give net/http a
+// connection on which the inline client found that the upstream chooses HTTP/2.
+func (c *Client) dialTLS(ctx context.Context, network, address string) (net.Conn, error) {
+	if w, ok := ctx.Value(watchKey{}).(*watch); ok && w.flight != nil {
+		if secure := w.flight.trip.handover.Swap(nil); secure != nil {
+			w.dials.Add(1)
+			return secure, nil
+		}
 	}
-	e.http2With.Store(c.id)
-	if adopt := transport.TLSNextProto["h2"]; adopt != nil {
-		adopt(e.Address, secure)
-	} else {
-		_ = secure.Close()
+	socket, err := c.http.Transport.DialContext(ctx, network, address)
+	if err != nil {
+		return nil, err
 	}
-	return nil, nil
+	host, _, _ := net.SplitHostPort(address)
+	secure, err := c.handshake(ctx, socket, host, caddyhttp.GetVar(ctx, http1OnlyVar) == true)
+	if err != nil {
+		return nil, err
+	}
+	return secure, nil
 }
 
 // holdsNothing reports whether a TLS connection has no bytes that it took from the socket and has not given us.

@@ -14,14 +14,14 @@ import (
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 )
 
+// net/http dials without end if an HTTP/2 upstream answers each new connection with GOAWAY.
+const maxDials = 2
+
 // doTransport makes the trip through Caddy's transport, or a plugin's.
 func (t *Trip) doTransport(ctx context.Context, gate func() bool) (*http.Response, *outcome.Error) {
 	t.usedTransport = true
 	t.Client.Yield()
 	start := time.Now()
-	if gate != nil {
-		gate = sync.OnceValue(gate)
-	}
 	for {
 		f := newFlight(ctx, t, gate, start)
 		req, err := t.transportRequest(f)
@@ -38,6 +38,10 @@ func (t *Trip) doTransport(ctx context.Context, gate func() bool) (*http.Respons
 			return res, nil
 		}
 		f.finish()
+		failure.Running = f.running
+		if failure.Stale {
+			t.Endpoint.noteLost(f.gotConnAt)
+		}
 		// Each turn has used up an idle connection, so this ends.
 		if !again || ctx.Err() != nil || t.Body != nil && !t.Body.Intact() {
 			return nil, failure
@@ -90,6 +94,9 @@ func (c *Client) vetoResend(req *http.Request) (*url.URL, error) {
 		if err := w.flight.beforeResend(); err != nil {
 			return nil, err
 		}
+		if w.dials.Load() >= maxDials {
+			return nil, w.flight.stop(errRefusedStream)
+		}
 	}
 	return c.proxyFor(req)
 }
@@ -124,7 +131,9 @@ func (f *flight) roundTrip(req *http.Request) (*http.Response, error) {
 	case <-done:
 		return res, err
 	case <-f.Done():
+		f.running = make(chan struct{})
 		go func() {
+			defer close(f.running)
 			if <-done; err == nil {
 				_ = res.Body.Close()
 			}
@@ -133,15 +142,12 @@ func (f *flight) roundTrip(req *http.Request) (*http.Response, error) {
 	}
 }
 
-// own ties the response's body to the flight: when either ends, so does the other.
+// own makes closing the response's body end the flight.
 func (f *flight) own(res *http.Response) io.ReadCloser {
 	if res.Body == nil {
 		res.Body = http.NoBody
 	}
 	body := &transportBody{ReadCloser: res.Body, flight: f}
-	if f.trip.Client.IsFastCGI() {
-		context.AfterFunc(f.Context, body.closeSource)
-	}
 	if stream, isUpgrade := res.Body.(io.Writer); isUpgrade {
 		return transportStream{body, stream}
 	}
@@ -154,10 +160,8 @@ type transportBody struct {
 	once   sync.Once
 }
 
-func (b *transportBody) closeSource() { b.once.Do(func() { _ = b.ReadCloser.Close() }) }
-
 func (b *transportBody) Close() error {
-	b.closeSource()
+	b.once.Do(func() { _ = b.ReadCloser.Close() })
 	b.flight.finish()
 	return nil
 }

@@ -2,11 +2,14 @@ package wire
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/net/http/httpguts"
@@ -23,7 +26,7 @@ const (
 
 // Body is a request body that an attempt can read from its start.
 type Body interface {
-	// Small returns the whole body, if it is short and in memory.
+	// Small returns the whole body, if it is short and has arrived or does in a moment.
 	Small() ([]byte, bool)
 	// Intact reports whether the start is still there.
 	Intact() bool
@@ -53,7 +56,8 @@ type Trip struct {
 	// Spare is an empty map for the response's header, or nil.
 	Spare http.Header
 
-	conn          *conn // taken by Warm
+	conn          *conn                    // taken by Warm
+	handover      atomic.Pointer[tls.Conn] // for dialTLS
 	body          inlineBody
 	usedTransport bool
 
@@ -86,16 +90,19 @@ func (t *Trip) Warm() bool {
 // If the client CanRace, a non-nil gate is asked once between connecting and
 // sending, and nothing is sent if it says no.
 func (t *Trip) Do(ctx context.Context, gate func() bool) (res *http.Response, err *outcome.Error) {
-	if t.conn != nil || t.isInline() {
-		res, err = t.doInline(ctx, gate)
-	} else {
-		res, err = t.doTransport(ctx, gate)
+	if gate != nil {
+		gate = sync.OnceValue(gate)
+	}
+	res, err = t.do(ctx, gate)
+	if err != nil && err.Class == outcome.Local && (t.Body == nil || t.Body.Intact()) {
+		closeAllIdle()
+		res, err = t.do(ctx, gate)
 	}
 	if err != nil {
 		if ctx.Err() != nil {
-			sent := err.Sent
-			err = outcome.Interrupted(ctx)
-			err.Sent = sent
+			interrupted := outcome.Interrupted(ctx)
+			interrupted.Sent, interrupted.Running = err.Sent, err.Running
+			err = interrupted
 		}
 		return nil, err
 	}
@@ -104,6 +111,13 @@ func (t *Trip) Do(ctx context.Context, gate func() bool) (res *http.Response, er
 		return nil, outcome.Response(problem, true, false)
 	}
 	return res, nil
+}
+
+func (t *Trip) do(ctx context.Context, gate func() bool) (*http.Response, *outcome.Error) {
+	if t.conn != nil || t.isInline() {
+		return t.doInline(ctx, gate)
+	}
+	return t.doTransport(ctx, gate)
 }
 
 // Recycle ends the use of a trip whose response has been closed, and reports whether
@@ -118,12 +132,9 @@ func (t *Trip) Recycle() (rawHeader string, ok bool) {
 }
 
 func (t *Trip) isInline() bool {
-	c, e := t.Client, t.Endpoint
-	if !c.inline || c.UsesProxy(e) || t.Request.Method == http.MethodConnect {
-		return false
-	}
-	// For an upgrade, net/http knows to leave HTTP/2 out of the handshake.
-	return !c.usesTLS(e) || e.http2With.Load() != c.id && UpgradeType(t.Request.Header) == ""
+	// An upgrade must leave HTTP/2 out of its handshake, and so cannot share the pool.
+	return t.Client.inlines(t.Endpoint) && t.Request.Method != http.MethodConnect &&
+		(!t.Client.usesTLS(t.Endpoint) || UpgradeType(t.Request.Header) == "")
 }
 
 func overtaken() *outcome.Error {
@@ -136,7 +147,7 @@ func checkStatus(req *http.Request, res *http.Response) error {
 	if res.StatusCode == http.StatusSwitchingProtocols {
 		asked, got := UpgradeType(req.Header), UpgradeType(res.Header)
 		if _, writable := res.Body.(io.Writer); asked == "" || asked != got || !writable {
-			return fmt.Errorf("switched to protocol %q when asked for %q", got, asked)
+			return errors.New("switched to a protocol that was not asked for")
 		}
 	} else if res.StatusCode < 200 || res.StatusCode > 999 {
 		return fmt.Errorf("invalid final status %d", res.StatusCode)
@@ -155,7 +166,7 @@ func UpgradeType(header http.Header) string {
 // Validate refuses a request that would put a line break or a stray field on the wire.
 func Validate(req *http.Request) error {
 	if !httpguts.ValidHeaderFieldName(req.Method) {
-		return fmt.Errorf("invalid method %q", req.Method)
+		return errors.New("invalid method")
 	}
 	if hasControl(req.URL.RawQuery) || hasControl(req.URL.Opaque) { // the path gets escaped
 		return errors.New("control character in the URI")
@@ -165,12 +176,17 @@ func Validate(req *http.Request) error {
 	}
 	for name, values := range req.Header {
 		if !isCommonName(name) && !httpguts.ValidHeaderFieldName(name) {
-			return fmt.Errorf("invalid header name %q", name)
+			return errors.New("invalid header name")
 		}
 		for _, value := range values {
 			if !validValue(value) {
-				return fmt.Errorf("invalid value in header %q", name)
+				return fmt.Errorf("invalid value in header %s", name)
 			}
+		}
+	}
+	for name := range req.Trailer {
+		if !httpguts.ValidHeaderFieldName(name) {
+			return errors.New("invalid trailer name")
 		}
 	}
 	return nil

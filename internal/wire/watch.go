@@ -2,11 +2,16 @@ package wire
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
+	"fmt"
 	"maps"
+	"net"
 	"net/http/httptrace"
 	"net/netip"
+	"os"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/caddyserver/caddy/v2"
@@ -42,6 +47,9 @@ type watch struct {
 	trace    httptrace.ClientTrace
 	flight   *flight // nil if there is only a connection to make
 
+	dials           atomic.Int32 // that succeeded
+	handshakeFailed atomic.Bool
+
 	mu        sync.Mutex
 	dialErr   error
 	connected bool
@@ -53,8 +61,23 @@ func newWatch(ctx context.Context, e *Endpoint) *watch {
 	maps.Copy(w.vars, shared)
 	w.vars[proxyProtocolVar] = reverseproxy.ProxyProtocolInfo{AddrPort: clientAddress(ctx)}
 	w.trace.DNSDone = func(info httptrace.DNSDoneInfo) { w.noteDial(info.Err, false) }
-	w.trace.ConnectDone = func(_, _ string, err error) { w.noteDial(err, err == nil) }
+	w.trace.ConnectDone = func(_, address string, err error) { w.noteDial(explainNoAddress(err, address), err == nil) }
+	w.trace.TLSHandshakeDone = func(_ tls.ConnectionState, err error) { w.handshakeFailed.Store(err != nil) }
 	return w
+}
+
+// explainNoAddress tells a lack of ports from a lack of any address to send from, as
+// on a machine without IPv6. Both are EADDRNOTAVAIL, but only the second stops UDP too.
+func explainNoAddress(err error, address string) error {
+	if call, ok := errors.AsType[*os.SyscallError](err); !ok || call.Syscall != "connect" || !errors.Is(err, syscall.EADDRNOTAVAIL) {
+		return err
+	}
+	conn, udpErr := net.Dial("udp", address) // which sends nothing
+	if udpErr != nil {
+		return err
+	}
+	_ = conn.Close()
+	return outcome.ErrNoPorts
 }
 
 func clientAddress(ctx context.Context) netip.AddrPort {
@@ -121,8 +144,16 @@ func (w *watch) isConnected() bool {
 }
 
 // connectError classifies a failure to get a connection that a request could use.
-func (w *watch) connectError(err error, usesTLS bool) *outcome.Error {
-	if usesTLS && w.isConnected() && !isDialError(err) {
+func (w *watch) connectError(err error, c *Client) *outcome.Error {
+	switch {
+	case c.speaks("3"):
+		return quicError(err)
+	case isDialError(err) || !w.isConnected():
+	case w.handshakeFailed.Load():
+		return outcome.Handshake(err)
+	case c.UsesProxy(w.endpoint):
+		err = fmt.Errorf("the forward proxy: %w", err)
+	case c.usesTLS(w.endpoint): // a TLS dialer's handshake is not traced
 		return outcome.Handshake(err)
 	}
 	return outcome.Dial(w.cause(err))

@@ -1,0 +1,178 @@
+package caddytest
+
+import (
+	"bufio"
+	"crypto/tls"
+	"crypto/x509"
+	"net"
+	"net/http"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	"github.com/quic-go/quic-go/http3"
+	"golang.org/x/net/http2"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/mock"
+)
+
+func TestHTTP2IsSpokenOverTLS(t *testing.T) {
+	onBoth(t, func(t *testing.T, proxy string) {
+		a := overH2.upstream(t, "A").does(func(w http.ResponseWriter, r *http.Request) { answers(200, r.Proto)(w, r) })
+		c := startCaddy(t, "%s %s {\n%s\n}", proxy, a, overH2)
+		equal(t, "requests over HTTP/2", c.tally(3)["HTTP/2.0"], 3)
+		equal(t, "connections", a.conns.Load(), 1)
+		c.reload("%s %s {\n%s\n}", proxy, a, overH2.with("versions 1.1"))
+		c.get("/").expect(t, 200, "HTTP/1.1")
+	})
+}
+
+// framed is an HTTP/2 upstream that calls greet on each connection, and then answer on each request.
+func (tr transport) framed(t *testing.T, greet func(*http2.Framer), answer func(f *http2.Framer, stream uint32)) *upstream {
+	return rawUpstream(t, func(conn net.Conn, in *bufio.Reader) {
+		if tr.tls {
+			conn = tls.Server(conn, &tls.Config{Certificates: []tls.Certificate{mock.Certificate()}, NextProtos: []string{"h2"}})
+			in = bufio.NewReader(conn)
+		}
+		_, _ = in.Discard(len(http2.ClientPreface))
+		framer := http2.NewFramer(conn, in)
+		_ = framer.WriteSettings()
+		greet(framer)
+		for {
+			frame, err := framer.ReadFrame()
+			if err != nil {
+				return
+			}
+			if frame.Header().Type == http2.FrameHeaders {
+				answer(framer, frame.Header().StreamID)
+			}
+		}
+	})
+}
+
+func TestUpstreamThatSendsGoAwayIsLeftForItsPeer(t *testing.T) {
+	forEach(t, []transport{overH2C, overH2}, func(t *testing.T, tr transport) {
+		b, c := tr.upstream(t, "B").does(digests), startCaddy(t, "respond ok")
+		for _, code := range []http2.ErrCode{http2.ErrCodeNo, http2.ErrCodeInternal} {
+			goAway := func(f *http2.Framer) { _ = f.WriteGoAway(0, code, nil) }
+			for _, a := range []*upstream{
+				tr.framed(t, goAway, func(*http2.Framer, uint32) {}),
+				tr.framed(t, func(*http2.Framer) {}, func(f *http2.Framer, _ uint32) { goAway(f) }),
+			} {
+				c.reload("resilient_proxy %s %s {\nlb_policy first\noutlier_ejection off\n%s\n}", a, b, tr)
+				for _, body := range []string{"", "pay", "pay", noise(30 << 10)} {
+					c.do("POST", "/", body).expect(t, 200, digest(body))
+				}
+				between(t, "connections", int(a.conns.Load()), 1, 8)
+			}
+		}
+		a := tr.framed(t, func(f *http2.Framer) { _ = f.WriteGoAway(0, http2.ErrCodeNo, nil) }, func(*http2.Framer, uint32) {})
+		c.reload("resilient_proxy %s {\n%s\n}", a, tr)
+		c.get("/").expectError(t, 502, "connection_refused")
+		between(t, "connections with no peer", int(a.conns.Load()), 1, 12)
+
+		// This GOAWAY says that the request may have run.
+		a = tr.framed(t, func(*http2.Framer) {}, func(f *http2.Framer, stream uint32) {
+			_ = f.WriteGoAway(stream, http2.ErrCodeInternal, nil)
+			_ = f.WriteRSTStream(stream, http2.ErrCodeProtocol)
+		})
+		before := b.count()
+		c.reload("resilient_proxy %s %s {\nlb_policy first\n%s\n}", a, b, tr)
+		c.do("POST", "/", "pay").expect(t, 502)
+		equal(t, "repeats", b.count()-before+int(a.conns.Load())-1, 0)
+	})
+}
+
+func TestOnlyUpstreamThatRefusesAStreamIsTriedAgain(t *testing.T) {
+	onBoth(t, func(t *testing.T, proxy string) {
+		var streams atomic.Int64
+		a := overH2C.framed(t, func(*http2.Framer) {}, func(f *http2.Framer, stream uint32) {
+			if streams.Add(1)%2 == 1 {
+				_ = f.WriteRSTStream(stream, http2.ErrCodeRefusedStream)
+				return
+			}
+			const status200 = 0x88 // in HPACK's static table
+			_ = f.WriteHeaders(http2.HeadersFrameParam{StreamID: stream, BlockFragment: []byte{status200}, EndStream: true, EndHeaders: true})
+		})
+		c := startCaddy(t, "%s h2c://%s {\nfail_duration 1h\n}", proxy, a)
+		equal(t, "served", c.tally(5)[""], 5)
+	})
+}
+
+func TestUpstreamThatTakesOneRequestForEachConnectionServesABurst(t *testing.T) {
+	t.Parallel()
+	a := overH2C.upstream(t, "A").does(answers(200, "A", "Connection: close"))
+	c := startCaddy(t, "resilient_proxy h2c://%s", a)
+	equal(t, "failed", atOnce(50, func() reply { return c.get("/") }), 0)
+}
+
+func TestHeaderOverTheUpstreamsLimitIsTheClientsFault(t *testing.T) {
+	forEach(t, []transport{overH2C, overH2}, func(t *testing.T, tr transport) {
+		a, b := tr.dead(t, "A"), tr.dead(t, "B")
+		a.configure = func(s *http.Server) { s.MaxHeaderBytes = 8 << 10 }
+		b.configure = a.configure
+		c := startCaddy(t, "resilient_proxy %s %s {\nfail_duration 1h\nlb_policy round_robin\nheader_up Transfer-Encoding {query.te}\n%s\n}", a.start(), b.start(), tr)
+		for _, size := range []int{10 << 10, 60 << 10, 10 << 10, 60 << 10} { // before and after the limit is known
+			c.get("/", "Cookie: a="+strings.Repeat("x", size)).expect(t, 431)
+			equal(t, "states", c.state(a).State+c.state(b).State, "healthyhealthy")
+		}
+		c.get("/?te=gzip").expectError(t, 400, "http_request_error")
+		equal(t, "states", c.state(a).State+c.state(b).State, "healthyhealthy")
+		c.get("/").expect(t, 200)
+	})
+}
+
+func TestInvalidTrailerNameIsTheClientsFault(t *testing.T) {
+	forEach(t, transports, func(t *testing.T, tr transport) {
+		c := startCaddy(t, "resilient_proxy %s {\nfail_duration 1h\n%s\n}", tr.upstream(t, "A"), tr)
+		_, in := c.dial(request("POST /", "Transfer-Encoding: chunked", "Trailer: a b", "", "0\r\n\r\n"))
+		readReply(in).expect(t, 400)
+		c.get("/").expect(t, 200)
+	})
+}
+
+func serveHTTP3(t *testing.T, u *upstream) *http3.Server {
+	server := &http3.Server{Handler: u, TLSConfig: &tls.Config{Certificates: []tls.Certificate{mock.Certificate()}}}
+	packets := must(net.ListenPacket("udp", u.address))
+	go func() { _ = server.Serve(packets) }()
+	t.Cleanup(func() {
+		_ = server.Close()
+		_ = packets.Close()
+	})
+	return server
+}
+
+func TestPOSTAfterAnHTTP3UpstreamsGracefulStopGoesToItsPeer(t *testing.T) {
+	t.Parallel()
+	a, b := inline.dead(t, "A"), inline.dead(t, "B").does(digests)
+	stopping := serveHTTP3(t, a)
+	serveHTTP3(t, b)
+	c := startCaddy(t, "resilient_proxy https://%s https://%s {\nlb_policy first\ntransport http {\nversions 3\ntls_insecure_skip_verify\n}\n}", a, b)
+	c.get("/").expect(t, 200, "A")
+	check(stopping.Shutdown(t.Context()))
+	c.do("POST", "/", "pay").expect(t, 200, digest("pay"))
+}
+
+func TestRefusedClientCertificateIsUnsent(t *testing.T) {
+	forEach(t, []transport{overTLS, netHTTPS, overH2}, func(t *testing.T, tr transport) {
+		certificate, key := certificateFiles(t)
+		a, b := tr.dead(t, "A"), tr.upstream(t, "B").does(digests)
+		a.configure = func(s *http.Server) {
+			s.TLSConfig.ClientAuth, s.TLSConfig.ClientCAs = tls.RequireAndVerifyClientCert, x509.NewCertPool()
+		}
+		a.start()
+		c := startCaddy(t, "respond ok")
+		for _, option := range []string{"", "tls_client_auth " + certificate + " " + key} {
+			c.reload("resilient_proxy %s %s {\nlb_policy first\noutlier_ejection off\n%s\n}", a, b, tr.with(option))
+			for range 10 {
+				for _, body := range []string{"", "pay", noise(30 << 10)} {
+					c.do("POST", "/", body).expect(t, 200, digest(body))
+				}
+			}
+		}
+		c.reload("resilient_proxy %s %s {\nhealth_check tls\n%s%s\n}", a, b, often, tr)
+		c.awaitState(a, "unhealthy")
+		contains(t, c.state(a).Reason, "tls: ", "certificate")
+		equal(t, "the peer's state", c.state(b).State, "healthy")
+	})
+}

@@ -1,0 +1,33 @@
+package healthcheck
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wire"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
+)
+
+// Verify runs each check on an upstream now, as many times in a row as health_passes
+// asks, and returns the first failure. With no checks, it connects through traffic.
+func (ps Probes) Verify(ctx context.Context, traffic *wire.Client, host *upstreams.Host) error {
+	if ps == (Probes{}) {
+		ps[0] = &Probe{kind: Connect, client: traffic, traffic: traffic, timeout: 3 * time.Second, passes: 1}
+	}
+	for _, p := range ps {
+		for pass := 0; p != nil && pass < p.passes; pass++ {
+			if pass > 0 {
+				select {
+				case <-ctx.Done():
+				case <-time.After(min(p.interval, upstreams.HurriedInterval)):
+				}
+			}
+			if result := p.ask(ctx, host); result.Failure != "" || result.NotReady {
+				return errors.New(cmp.Or(result.Failure, "ready_uri: status 503"))
+			}
+		}
+	}
+	return nil
+}
