@@ -11,7 +11,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyevents"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/admin"
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 )
 
 const appName = "resilient_proxy"
@@ -38,8 +38,8 @@ var running struct {
 //	Cleanup     what no later config has kept is let go
 type App struct {
 	events   *caddyevents.App
-	sites    []*site
-	byConfig map[string]*site
+	handlers []*handlerState
+	byConfig map[string]*handlerState
 	names    map[string]bool
 
 	bind          func()
@@ -53,7 +53,7 @@ func (*App) CaddyModule() caddy.ModuleInfo {
 
 // Provision implements caddy.Provisioner.
 func (a *App) Provision(ctx caddy.Context) error {
-	a.byConfig, a.names, a.bind = make(map[string]*site), make(map[string]bool), sync.OnceFunc(a.bindSites)
+	a.byConfig, a.names, a.bind = make(map[string]*handlerState), make(map[string]bool), sync.OnceFunc(a.bindHandlers)
 	events, err := ctx.App("events")
 	if err != nil {
 		return err
@@ -65,9 +65,9 @@ func (a *App) Provision(ctx caddy.Context) error {
 	return a.events.On("started", a)
 }
 
-// siteFor returns the site for a handler's config. The Caddyfile
+// stateFor returns the state for a handler's config. The Caddyfile
 // adapter copies a site for each listener, and the copies share one.
-func (a *App) siteFor(config, name string) (s *site, isNew bool, err error) {
+func (a *App) stateFor(config, name string) (s *handlerState, isNew bool, err error) {
 	running.Lock()
 	defer running.Unlock()
 	if s := a.byConfig[config]; s != nil {
@@ -79,29 +79,29 @@ func (a *App) siteFor(config, name string) (s *site, isNew bool, err error) {
 	if name != "" && a.names[name] {
 		return nil, false, fmt.Errorf("name %q is used by two handlers that differ: expected each pool to have its own", name)
 	}
-	s = &site{config: config, events: a.events}
-	a.sites, a.byConfig[config], a.names[name] = append(a.sites, s), s, true
+	s = &handlerState{config: config, events: a.events}
+	a.handlers, a.byConfig[config], a.names[name] = append(a.handlers, s), s, true
 	return s, true, nil
 }
 
-// bindSites waits until every handler is known, since they compete for predecessors and names.
-func (a *App) bindSites() {
+// bindHandlers waits until every handler is known, since they compete for predecessors and names.
+func (a *App) bindHandlers() {
 	running.Lock()
 	defer running.Unlock()
 	a.bound = true
-	var old []*site
+	var old []*handlerState
 	if len(running.apps) > 0 && !a.closed {
-		old = running.apps[len(running.apps)-1].sites
+		old = running.apps[len(running.apps)-1].handlers
 	}
-	var oldPools []*upstreams.Pool
+	snapshot := make(hosts.Snapshot)
 	for _, s := range old {
-		oldPools = append(oldPools, s.proxy.Pool)
+		snapshot.Add(s.proxy.Pool.Hosts)
 	}
-	memory := upstreams.Remember(oldPools)
-	predecessors := matchPredecessors(a.sites, old)
-	nameSites(a.sites, predecessors, a.names)
-	for _, s := range a.sites {
-		if s.bind(predecessors[s], memory); a.closed { // a request that a rejected config had accepted
+	predecessors := matchPredecessors(a.handlers, old)
+	namePools(a.handlers, predecessors, a.names)
+	for _, s := range a.handlers {
+		s.bind(predecessors[s], snapshot)
+		if a.closed { // a request that a rejected config had accepted
 			s.closePool(new(sync.WaitGroup))
 		}
 	}
@@ -116,7 +116,7 @@ func (a *App) Handle(context.Context, caddy.Event) error {
 		return nil // another module's event of the same name
 	}
 	for _, old := range running.apps {
-		for _, s := range old.sites {
+		for _, s := range old.handlers {
 			s.deactivate()
 		}
 	}
@@ -126,8 +126,8 @@ func (a *App) Handle(context.Context, caddy.Event) error {
 }
 
 func (a *App) activate() {
-	pools := make([]admin.Pool, len(a.sites))
-	for i, s := range a.sites {
+	pools := make([]admin.Pool, len(a.handlers))
+	for i, s := range a.handlers {
 		s.activate()
 		pools[i] = admin.Pool{Pool: s.proxy.Pool, History: s.proxy.History, Probes: s.probes}
 	}
@@ -160,7 +160,7 @@ func (a *App) Cleanup() error {
 	case at == len(running.apps): // it was rejected after it had started
 		running.apps[at-1].activate()
 	}
-	for _, s := range a.sites {
+	for _, s := range a.handlers {
 		s.close(&closing)
 	}
 	return nil

@@ -91,7 +91,8 @@ func parseHandler(d *caddyfile.Dispenser, parseStock stockParser) (*Handler, err
 	p := parser{Handler: new(Handler), head: head.withoutCommas(), matchers: make(map[string]caddyhttp.ResponseMatcher), seen: make(map[string]line)}
 	// Matchers first, since retry_on may stand above the one that it names.
 	for i, l := range body {
-		if body[i] = l.normalized(); strings.HasPrefix(l.name(), "@") {
+		body[i] = l.normalized()
+		if strings.HasPrefix(l.name(), "@") {
 			if err := caddyhttp.ParseNamedResponseMatcher(caddyfile.NewDispenser(body[i]), p.matchers); err != nil {
 				return nil, err
 			}
@@ -197,7 +198,8 @@ func (p *parser) parseBackend(l line) error {
 	seen := make(map[string]bool)
 	for _, l := range body {
 		var err error
-		switch l = l.normalized(); l.name() {
+		l = l.normalized()
+		switch l.name() {
 		case "to", "dynamic":
 			sources = append(sources, l)
 			continue
@@ -214,7 +216,8 @@ func (p *parser) parseBackend(l line) error {
 		if err == nil && seen[l.name()] {
 			err = l.wrap(fmt.Errorf("%s is repeated: expected it once", l.name()))
 		}
-		if seen[l.name()] = true; err != nil {
+		seen[l.name()] = true
+		if err != nil {
 			return err
 		}
 	}

@@ -72,7 +72,8 @@ func (l line) withStatusLists() (normal line) {
 	inList := false
 	for i, token := range l {
 		starts := i > 0 && (i == 1 || token.Line != l[i-1].Line)
-		if inList = starts && strings.EqualFold(token.Text, "status") || !starts && inList; inList {
+		inList = starts && strings.EqualFold(token.Text, "status") || !starts && inList
+		if inList {
 			token.Text = strings.ToLower(token.Text)
 			normal = append(normal, line{token}.withoutCommas()...)
 		} else {
@@ -89,7 +90,8 @@ func (l line) withoutCommas() (split line) {
 			parts = []string{strings.TrimSuffix(token.Text, ",")}
 		}
 		for _, part := range parts {
-			if token.Text = strings.TrimSpace(part); token.Text != "" {
+			token.Text = strings.TrimSpace(part)
+			if token.Text != "" {
 				split = append(split, token)
 			}
 		}

@@ -70,7 +70,8 @@ var options = map[string]option{
 		return nil
 	}},
 	"fail_open": {"[<percent>]", 0, 1, false, func(p *parser, args []string) (err error) {
-		if made(&p.FailOpen); len(args) > 0 {
+		made(&p.FailOpen)
+		if len(args) > 0 {
 			p.FailOpen.Percent, err = parsePercent(args[0])
 		}
 		return err
@@ -118,15 +119,18 @@ func (p *parser) retryOn(args []string) error {
 
 func (p *parser) retryBudget(args []string) error {
 	budget := made(&made(&p.Retry).Budget)
-	if budget.Disabled = len(args) == 1 && strings.EqualFold(args[0], "off"); budget.Disabled {
+	budget.Disabled = len(args) == 1 && strings.EqualFold(args[0], "off")
+	if budget.Disabled {
 		return nil
 	}
 	percent, err := parsePercent(args[0])
-	if budget.Percent = &percent; err != nil || len(args) == 1 {
+	budget.Percent = &percent
+	if err != nil || len(args) == 1 {
 		return err
 	}
 	perSecond, err := strconv.ParseFloat(args[1], 64)
-	if budget.PerSecond = &perSecond; err != nil || math.IsInf(perSecond, 0) {
+	budget.PerSecond = &perSecond
+	if err != nil || math.IsInf(perSecond, 0) {
 		return fmt.Errorf("expected a number of retries a second, got %q", args[1])
 	}
 	return nil
@@ -134,10 +138,12 @@ func (p *parser) retryBudget(args []string) error {
 
 func (p *parser) healthCheck(args []string) (err error) {
 	active := made(&made(&p.HealthChecks).Active)
-	if active.Type, err = parseKeyword(args[0], healthcheck.Types...); err != nil || len(args) == 1 {
+	active.Type, err = parseKeyword(args[0], healthcheck.Types...)
+	if err != nil || len(args) == 1 {
 		return err
 	}
-	if active.GRPCService = args[1]; active.Type != healthcheck.GRPC {
+	active.GRPCService = args[1]
+	if active.Type != healthcheck.GRPC {
 		return fmt.Errorf("expected nothing after %s (a path goes in health_uri), got %q", active.Type, args[1])
 	}
 	return nil

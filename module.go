@@ -68,8 +68,8 @@ type Handler struct {
 	// The status for each type of the proxy's own errors, where the default will not do.
 	ErrorStatus map[outcome.Type]int `json:"error_status,omitempty"`
 
-	app  *App
-	site *site
+	app   *App
+	state *handlerState
 }
 
 // LoadBalancing is reverse_proxy's, except that it tells 0 retries from the default.
@@ -105,16 +105,17 @@ func (h *Handler) Provision(ctx caddy.Context) error {
 		return err
 	}
 	var isNew bool
-	if h.site, isNew, err = h.app.siteFor(string(config), h.Name); !isNew {
+	h.state, isNew, err = h.app.stateFor(string(config), h.Name)
+	if !isNew {
 		return err
 	}
-	return h.site.provision(ctx, h)
+	return h.state.provision(ctx, h)
 }
 
 // ServeHTTP proxies the request.
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
 	h.app.bind()
-	return h.site.proxy.ServeHTTP(w, r, next)
+	return h.state.proxy.ServeHTTP(w, r, next)
 }
 
 // allBackends has the top-level upstreams first.

@@ -63,7 +63,8 @@ func (c *cluster) addresses() (addresses []string) {
 
 func (c *cluster) close() {
 	for _, n := range c.nodes {
-		if n.crash(); n.hole != nil {
+		n.crash()
+		if n.hole != nil {
 			check(n.hole.Close())
 		}
 	}
@@ -97,7 +98,8 @@ func (n *node) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	_, _ = io.Copy(io.Discard, r.Body)
 	if !isProbe {
 		n.mu.Lock()
-		if n.received++; r.Method == http.MethodPost {
+		n.received++
+		if r.Method == http.MethodPost {
 			n.posts[r.URL.Path]++
 		}
 		n.mu.Unlock()

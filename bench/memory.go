@@ -31,7 +31,8 @@ func memory() {
 		printRow(c.name, added(startCaddy(ours, ours+" "+bulk), func(p *process) {
 			res := must(http.DefaultClient.Do(must(http.NewRequest(c.method, "http://"+p.address, c.body))))
 			defer res.Body.Close()
-			if must(io.Copy(io.Discard, res.Body)); res.StatusCode != http.StatusOK {
+			must(io.Copy(io.Discard, res.Body))
+			if res.StatusCode != http.StatusOK {
 				check(fmt.Errorf("%s: %s", c.name, res.Status))
 			}
 		}))
@@ -85,7 +86,8 @@ func send(p *process, n int, request, metric string, value float64) (closeAll fu
 	}
 	pattern := regexp.MustCompile(`(?m)^caddy_resilient_proxy_` + metric + ` (.*)`)
 	for deadline := time.Now().Add(30 * time.Second); must(strconv.ParseFloat(string(pattern.FindSubmatch(get("http://" + p.admin + "/metrics"))[1]), 64)) < value; {
-		if time.Sleep(100 * time.Millisecond); time.Now().After(deadline) {
+		time.Sleep(100 * time.Millisecond)
+		if time.Now().After(deadline) {
 			check(fmt.Errorf("%s did not reach %v", metric, value))
 		}
 	}

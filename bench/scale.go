@@ -66,7 +66,8 @@ func hangingRound() time.Duration {
 		var pools []struct {
 			FailingOpen bool `json:"failing_open"`
 		}
-		if check(json.Unmarshal(get("http://"+p.admin+"/resilient_proxy/pools"), &pools)); len(pools) > 0 && pools[0].FailingOpen {
+		check(json.Unmarshal(get("http://"+p.admin+"/resilient_proxy/pools"), &pools))
+		if len(pools) > 0 && pools[0].FailingOpen {
 			return time.Since(begin)
 		}
 	}
@@ -89,7 +90,8 @@ func reloadMillis(sites int, upstreams []string) (theirs, mine float64) {
 			req.Header.Set("Cache-Control", "must-revalidate")
 			req.Close = true
 			res := must(http.DefaultClient.Do(req))
-			if check(res.Body.Close()); res.StatusCode != http.StatusOK {
+			check(res.Body.Close())
+			if res.StatusCode != http.StatusOK {
 				check(fmt.Errorf("reloading %s: %s", directive, res.Status))
 			}
 		}

@@ -47,10 +47,8 @@ func TestIdleConnectionsLeaveSlotsUnderSteadyLoad(t *testing.T) {
 		})
 	}
 	eventually(t, "those with a slot are answered", func() bool { return answered.Load() >= 60 })
-	eventually(t, "the others are too", func() bool {
-		a.does(together(60))
-		return atOnce(60, func() reply { return c.get("/") }) == 0 && answered.Load() == 70
-	})
+	a.does(after(50*time.Millisecond, answers(200, "")))
+	eventually(t, "the others are too", func() bool { return atOnce(60, func() reply { return c.get("/") }) == 0 && answered.Load() == 70 })
 	clients.Wait()
 }
 

@@ -28,3 +28,31 @@ func (p *Policy) LastResort() bool { return p != nil }
 func (p *Policy) Spreads(healthy, failed int) bool {
 	return p != nil && healthy > 0 && float64(healthy)*100 < p.Percent*float64(healthy+failed)
 }
+
+// DefersFailures reports whether a round's failed probes take effect together, so
+// that a broken health endpoint does not funnel the load onto the last upstream probed.
+func (p *Policy) DefersFailures() bool { return p != nil }
+
+// Backend is what IsOpen needs to know of one backend.
+type Backend struct {
+	Serves    bool // it has an upstream to try that passes its checks, or Spreads
+	Spreads   bool
+	HasFailed bool // it has an upstream that only a failed check keeps from serving
+}
+
+// IsOpen reports whether new requests can reach an upstream that fails its checks.
+// failover says that a request may leave a backend that is unavailable.
+func (p *Policy) IsOpen(priorities [][]Backend, failover bool) bool {
+	needed := false
+	for _, backends := range priorities {
+		var up, spreads, stranded bool
+		for _, b := range backends {
+			up, spreads, stranded = up || b.Serves, spreads || b.Spreads, stranded || !b.Serves && b.HasFailed
+		}
+		if up {
+			return p != nil && (spreads || stranded && !failover)
+		}
+		needed = needed || stranded
+	}
+	return p != nil && needed
+}

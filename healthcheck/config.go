@@ -17,8 +17,8 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wire"
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
 )
 
 // The types of liveness check.
@@ -137,11 +137,11 @@ func (c *Config) Validate() error {
 	return nil
 }
 
-// Probes is a handler's provisioned checks, by upstreams.Check. Those that are off are nil.
+// Probes is a handler's provisioned checks, by hosts.Check. Those that are off are nil.
 type Probes [2]*Probe
 
 // Provision prepares the probes of a valid Config, and sends none. They must be released.
-func (c *Config) Provision(ctx caddy.Context, traffic *wire.Client) (probes Probes, err error) {
+func (c *Config) Provision(ctx caddy.Context, traffic *transport.Client) (probes Probes, err error) {
 	if c.Active == nil && c.Readiness == nil {
 		return probes, nil
 	}
@@ -158,22 +158,23 @@ func (c *Config) Provision(ctx caddy.Context, traffic *wire.Client) (probes Prob
 	}
 	base.timeout = cmp.Or(time.Duration(a.Timeout), base.timeout)
 	if a.Upstream != "" {
-		if base.target, err = wire.NewEndpoint(caddy.NewReplacer().ReplaceAll(a.Upstream, "")); err != nil {
+		base.target, err = transport.NewEndpoint(caddy.NewReplacer().ReplaceAll(a.Upstream, ""))
+		if err != nil {
 			return probes, fmt.Errorf("health_upstream: %w", err)
 		}
 		base.port = 0
 	}
 	if base.kind != "" {
-		probes[upstreams.Liveness] = a.liveness(base)
+		probes[hosts.Liveness] = a.liveness(base)
 	}
 	if r.URI != "" {
 		ready := base
-		ready.check, ready.kind, ready.interval = upstreams.Readiness, "ready_uri", cmp.Or(time.Duration(r.Interval), time.Second)
+		ready.check, ready.kind, ready.interval = hosts.Readiness, "ready_uri", cmp.Or(time.Duration(r.Interval), time.Second)
 		ready.uri, _ = url.Parse(r.URI)
-		ready.question = question(Active{Scheme: base.scheme, ActiveHealthChecks: reverseproxy.ActiveHealthChecks{
+		ready.fingerprint = fingerprint(Active{Scheme: base.scheme, ActiveHealthChecks: reverseproxy.ActiveHealthChecks{
 			URI: r.URI, Upstream: a.Upstream, Port: a.Port, Headers: a.Headers,
 		}})
-		probes[upstreams.Readiness] = &ready
+		probes[hosts.Readiness] = &ready
 	}
 	for _, p := range probes {
 		if p != nil && err == nil {
@@ -188,7 +189,7 @@ func (a *Active) liveness(p Probe) *Probe {
 	p.fails, p.passes = max(a.Fails, 1), max(a.Passes, 1)
 	p.method, p.body, p.service = cmp.Or(a.Method, p.method), a.Body, a.GRPCService
 	p.status, p.followRedirects, p.maxBody = a.ExpectStatus, a.FollowRedirects, a.MaxSize
-	p.uri, p.question = &url.URL{Path: a.Path}, question(*a)
+	p.uri, p.fingerprint = &url.URL{Path: a.Path}, fingerprint(*a)
 	if a.URI != "" {
 		p.uri, _ = url.Parse(a.URI)
 	}
@@ -198,18 +199,18 @@ func (a *Active) liveness(p Probe) *Probe {
 	return &p
 }
 
-// question leaves out the settings that only say how often and how patiently to ask.
-func question(a Active) string {
+// fingerprint leaves out the settings that only say how often and how patiently to ask.
+func fingerprint(a Active) string {
 	a.Type, a.Interval, a.Timeout, a.Fails, a.Passes = a.kind(), 0, 0, 0, 0
 	encoded, _ := json.Marshal(a) // plain data
 	return string(encoded)
 }
 
 // Checks tells a pool how to count the probes' results.
-func (ps Probes) Checks() (checks [2]upstreams.CheckConfig) {
+func (ps Probes) Checks() (checks [2]hosts.CheckConfig) {
 	for check, p := range ps {
 		if p != nil {
-			checks[check] = upstreams.CheckConfig{Question: p.question, Fails: p.fails, Passes: p.passes}
+			checks[check] = hosts.CheckConfig{Fingerprint: p.fingerprint, Fails: p.fails, Passes: p.passes}
 		}
 	}
 	return checks

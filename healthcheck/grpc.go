@@ -14,7 +14,7 @@ import (
 	"google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wire"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
 )
 
 const (
@@ -23,7 +23,7 @@ const (
 )
 
 // askGRPC makes the call by hand, so that it goes through the pool's own transport.
-func (p *Probe) askGRPC(ctx context.Context, endpoint *wire.Endpoint) error {
+func (p *Probe) askGRPC(ctx context.Context, endpoint *transport.Endpoint) error {
 	message, err := proto.Marshal(&grpc_health_v1.HealthCheckRequest{Service: p.service})
 	if err != nil {
 		return err
@@ -43,7 +43,8 @@ func (p *Probe) askGRPC(ctx context.Context, endpoint *wire.Endpoint) error {
 	if res.StatusCode != http.StatusOK {
 		return fmt.Errorf("HTTP status %d", res.StatusCode)
 	}
-	if frame, err = io.ReadAll(io.LimitReader(res.Body, maxGRPCAnswer)); err != nil {
+	frame, err = io.ReadAll(io.LimitReader(res.Body, maxGRPCAnswer))
+	if err != nil {
 		return err
 	}
 	if status := cmp.Or(res.Trailer.Get("Grpc-Status"), res.Header.Get("Grpc-Status")); status != "0" {

@@ -13,8 +13,9 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wire"
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/http1"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
 )
 
 const (
@@ -25,7 +26,7 @@ const (
 	userAgent = "Go-http-client/1.1"
 )
 
-func (p *Probe) askHTTP(ctx context.Context, endpoint *wire.Endpoint) error {
+func (p *Probe) askHTTP(ctx context.Context, endpoint *transport.Endpoint) error {
 	repl := ctx.Value(caddy.ReplacerCtxKey).(*caddy.Replacer)
 	req, err := p.newRequest(ctx, endpoint, p.method, p.uri, []byte(repl.ReplaceKnown(p.body, "")))
 	if err != nil {
@@ -46,7 +47,7 @@ func (p *Probe) askHTTP(ctx context.Context, endpoint *wire.Endpoint) error {
 		_ = res.Body.Close()
 	}()
 	switch {
-	case p.check == upstreams.Readiness && res.StatusCode == http.StatusServiceUnavailable:
+	case p.check == hosts.Readiness && res.StatusCode == http.StatusServiceUnavailable:
 		return errNotReady
 	case !caddyhttp.StatusCodeMatches(res.StatusCode, cmp.Or(p.status, 2)):
 		return fmt.Errorf("status %d", res.StatusCode)
@@ -60,7 +61,7 @@ func (p *Probe) askHTTP(ctx context.Context, endpoint *wire.Endpoint) error {
 	return err
 }
 
-func (p *Probe) newRequest(ctx context.Context, endpoint *wire.Endpoint, method string, uri *url.URL, body []byte) (*http.Request, error) {
+func (p *Probe) newRequest(ctx context.Context, endpoint *transport.Endpoint, method string, uri *url.URL, body []byte) (*http.Request, error) {
 	target := url.URL{Scheme: "http", Host: endpoint.URLHost(), Path: uri.Path, RawQuery: uri.RawQuery}
 	req, err := http.NewRequestWithContext(ctx, method, target.String(), bytes.NewReader(body))
 	if err != nil {
@@ -82,18 +83,18 @@ func (p *Probe) newRequest(ctx context.Context, endpoint *wire.Endpoint, method 
 
 // sender sends every request, redirected ones too, to one endpoint.
 type sender struct {
-	client   *wire.Client
-	endpoint *wire.Endpoint
+	client   *transport.Client
+	endpoint *transport.Endpoint
 }
 
 func (s sender) RoundTrip(req *http.Request) (*http.Response, error) {
 	out := req.Clone(req.Context())
 	out.Host, out.Proto, out.RequestURI = cmp.Or(req.Host, req.URL.Host), "HTTP/1.1", req.URL.RequestURI()
 	out.URL.Scheme, out.URL.Host = "", ""
-	if err := wire.Validate(out); err != nil {
+	if err := http1.Validate(out); err != nil {
 		return nil, err
 	}
-	var body wire.Body
+	var body http1.Body
 	if req.ContentLength > 0 {
 		content, err := io.ReadAll(req.Body)
 		if err != nil {
@@ -103,7 +104,7 @@ func (s sender) RoundTrip(req *http.Request) (*http.Response, error) {
 	}
 	ctx := context.WithValue(req.Context(), caddyhttp.OriginalRequestCtxKey, *out)
 	for fresh := false; ; fresh = true {
-		trip := wire.Trip{Client: s.client, Endpoint: s.endpoint, Request: out, Body: body, Fresh: fresh}
+		trip := transport.Trip{Client: s.client, Endpoint: s.endpoint, Exchange: http1.Exchange{Request: out, Body: body}, Fresh: fresh}
 		res, err := trip.Do(ctx, nil)
 		if err == nil {
 			return res, nil

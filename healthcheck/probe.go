@@ -13,25 +13,25 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wire"
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
 )
 
 var errNotReady = errors.New("not ready")
 
 // Probe asks one upstream one question.
 type Probe struct {
-	check    upstreams.Check
-	kind     string
-	question string
+	check       hosts.Check
+	kind        string
+	fingerprint string
 
 	interval, timeout time.Duration
 	fails, passes     int
 
-	client, traffic *wire.Client
+	client, traffic *transport.Client
 	scheme          string
-	target          *wire.Endpoint // instead of the upstream
+	target          *transport.Endpoint // instead of the upstream
 	port            int
 
 	uri             *url.URL
@@ -44,8 +44,8 @@ type Probe struct {
 	service         string
 }
 
-func (p *Probe) ask(ctx context.Context, host *upstreams.Host) upstreams.Result {
-	result := upstreams.Result{Host: host, Started: time.Now()}
+func (p *Probe) ask(ctx context.Context, host *hosts.Host) hosts.Result {
+	result := hosts.Result{Host: host, Started: time.Now()}
 	ctx, cancel := context.WithTimeout(probeContext(ctx, host), p.timeout)
 	defer cancel()
 	switch err := p.send(ctx, host); {
@@ -66,7 +66,7 @@ func (p *Probe) ask(ctx context.Context, host *upstreams.Host) upstreams.Result 
 	return result
 }
 
-func (p *Probe) send(ctx context.Context, host *upstreams.Host) (err error) {
+func (p *Probe) send(ctx context.Context, host *hosts.Host) (err error) {
 	defer func() {
 		if p := recover(); p != nil { // no server is above this goroutine to catch it
 			err = fmt.Errorf("the transport panicked: %v", p)
@@ -93,14 +93,14 @@ func (p *Probe) send(ctx context.Context, host *upstreams.Host) (err error) {
 	return err
 }
 
-func ping(ctx context.Context, client *wire.Client, endpoint *wire.Endpoint, handshake bool) error {
+func ping(ctx context.Context, client *transport.Client, endpoint *transport.Endpoint, handshake bool) error {
 	if err := client.Ping(ctx, endpoint, handshake); err != nil {
 		return err
 	}
 	return nil
 }
 
-func (p *Probe) sendTo(ctx context.Context, endpoint *wire.Endpoint) error {
+func (p *Probe) sendTo(ctx context.Context, endpoint *transport.Endpoint) error {
 	switch p.kind {
 	case Connect, TLS:
 		return ping(ctx, p.client, endpoint, p.kind == TLS)
@@ -112,7 +112,7 @@ func (p *Probe) sendTo(ctx context.Context, endpoint *wire.Endpoint) error {
 }
 
 // probeContext has what transports expect of a request from Caddy's server.
-func probeContext(ctx context.Context, host *upstreams.Host) context.Context {
+func probeContext(ctx context.Context, host *hosts.Host) context.Context {
 	repl := caddy.NewReplacer()
 	repl.Set("http.reverse_proxy.active.target_upstream", host.Address)
 	ctx = context.WithValue(ctx, caddy.ReplacerCtxKey, repl)

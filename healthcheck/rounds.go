@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
 
@@ -15,45 +16,42 @@ func (ps Probes) Start(scheduling, probing context.Context, pool *upstreams.Pool
 		if p == nil {
 			continue
 		}
-		p.client.Hold()
-		r := newRounds(pool, p.check, p.interval, p.timeout, func(h *upstreams.Host) upstreams.Result { return p.ask(probing, h) })
+		p.client.Retain()
 		go func() {
 			defer p.client.Release()
-			r.run(scheduling, probing)
+			Run(scheduling, probing, pool, p.check, p.interval, p.timeout, func(h *hosts.Host) hosts.Result { return p.ask(probing, h) })
 		}()
 	}
 }
 
-// rounds runs one check on one pool. Only run's goroutine touches it.
+// rounds runs one check on one pool. Only Run's goroutine touches it.
 //
-// With fail_open, failures of passing upstreams are held back until none of the
+// With fail_open, failures of passing upstreams are deferred until none of the
 // others can still fail, so that a broken health endpoint takes them all at once.
 type rounds struct {
-	pool              *upstreams.Pool
-	check             upstreams.Check
-	interval, timeout time.Duration
-	ask               func(*upstreams.Host) upstreams.Result
+	pool    *upstreams.Pool
+	check   hosts.Check
+	timeout time.Duration
+	ask     func(*hosts.Host) hosts.Result
 
-	results chan upstreams.Result
-	busy    map[*upstreams.Host]upstreams.Subject // being probed, or held back
-	flying  int
+	results chan hosts.Result
+	busy    map[*hosts.Host]hosts.Subject // being probed, or deferred
+	running int
 
-	held      []upstreams.Result
-	heldSince time.Time
-	undecided int  // probes in flight whose failure would be held too
-	surprised bool // a held failure is its upstream's first
-	confirmed bool // those that had just passed have been asked again
+	deferred      []hosts.Result
+	deferredSince time.Time
+	undecided     int  // probes in flight whose failure would be deferred too
+	firstFailure  bool // a deferred failure is its upstream's first
+	confirmed     bool // those that had just passed have been asked again
 }
 
-func newRounds(pool *upstreams.Pool, check upstreams.Check, interval, timeout time.Duration, ask func(*upstreams.Host) upstreams.Result) *rounds {
-	return &rounds{
-		pool: pool, check: check, interval: interval, timeout: timeout, ask: ask,
-		results: make(chan upstreams.Result), busy: make(map[*upstreams.Host]upstreams.Subject),
+// Run calls ask on the pool's upstreams in rounds, for as long as Start says.
+func Run(scheduling, probing context.Context, pool *upstreams.Pool, check hosts.Check, interval, timeout time.Duration, ask func(*hosts.Host) hosts.Result) {
+	r := &rounds{
+		pool: pool, check: check, timeout: timeout, ask: ask,
+		results: make(chan hosts.Result), busy: make(map[*hosts.Host]hosts.Subject),
 	}
-}
-
-func (r *rounds) run(scheduling, probing context.Context) {
-	regular := time.NewTicker(r.interval)
+	regular := time.NewTicker(interval)
 	defer regular.Stop()
 	var hurried <-chan time.Time
 	r.launch(everyone)
@@ -63,12 +61,13 @@ func (r *rounds) run(scheduling, probing context.Context) {
 		case <-regular.C:
 			r.launch(everyone)
 		case <-r.pool.Wake(r.check):
-			r.launch(func(s upstreams.Subject) bool { return s.Urgent })
+			r.launch(func(s hosts.Subject) bool { return s.Urgent })
 			if hurried == nil {
 				hurried = time.After(upstreams.HurriedInterval)
 			}
 		case <-hurried:
-			if hurried = nil; r.pool.Held() > 0 {
+			hurried = nil
+			if r.pool.Waiting() > 0 {
 				r.launch(everyone)
 				hurried = time.After(upstreams.HurriedInterval)
 			}
@@ -77,69 +76,73 @@ func (r *rounds) run(scheduling, probing context.Context) {
 		}
 	}
 	r.confirmed = true
-	for r.flying > 0 {
+	for r.running > 0 {
 		r.take(probing, <-r.results)
 	}
 }
 
-func everyone(upstreams.Subject) bool { return true }
+func everyone(hosts.Subject) bool { return true }
 
-func (r *rounds) launch(wanted func(upstreams.Subject) bool) {
+func (r *rounds) launch(wanted func(hosts.Subject) bool) {
 	for _, s := range r.pool.Subjects(r.check) {
 		if _, busy := r.busy[s.Host]; busy || !wanted(s) {
 			continue
 		}
 		r.busy[s.Host] = s
-		r.flying++
-		if r.holdsFailureOf(s) {
+		r.running++
+		if r.defersFailureOf(s) {
 			r.undecided++
 		}
 		go func() { r.results <- r.ask(s.Host) }()
 	}
 }
 
-func (r *rounds) holdsFailureOf(s upstreams.Subject) bool {
-	return s.Passing && r.pool.FailOpen.LastResort()
+func (r *rounds) defersFailureOf(s hosts.Subject) bool {
+	return s.Passing && r.pool.FailOpen.DefersFailures()
 }
 
-func (r *rounds) take(probing context.Context, result upstreams.Result) {
-	r.flying--
+func (r *rounds) take(probing context.Context, result hosts.Result) {
+	r.running--
 	if probing.Err() != nil {
 		return
 	}
 	s := r.busy[result.Host]
-	holds := r.holdsFailureOf(s)
-	if holds {
+	defers := r.defersFailureOf(s)
+	if defers {
 		r.undecided--
 	}
-	if holds && result.Failure != "" && !result.Inconclusive {
-		if len(r.held) == 0 {
-			r.heldSince = time.Now()
+	if defers && result.Failure != "" && !result.Inconclusive {
+		if len(r.deferred) == 0 {
+			r.deferredSince = time.Now()
 		}
-		r.held, r.surprised = append(r.held, result), r.surprised || !s.Suspect
+		r.deferred, r.firstFailure = append(r.deferred, result), r.firstFailure || !s.Suspect
 	} else {
 		delete(r.busy, result.Host)
-		r.pool.Apply(r.check, result)
+		r.apply(result)
 	}
-	if len(r.held) > 0 {
-		r.release()
+	if len(r.deferred) > 0 {
+		r.applyDeferred()
 	}
 }
 
-// release applies the held failures, if their round is over.
-func (r *rounds) release() {
+// applyDeferred applies the deferred failures, if their round is over.
+func (r *rounds) applyDeferred() {
 	// The endpoint may have broken just after the others passed.
-	if r.undecided == 0 && r.surprised && !r.confirmed {
+	if r.undecided == 0 && r.firstFailure && !r.confirmed {
 		r.confirmed = true
-		r.launch(func(s upstreams.Subject) bool { return s.Passing })
+		r.launch(func(s hosts.Subject) bool { return s.Passing })
 	}
 	// Slow probes can overlap for ever, so the wait has a limit.
-	if r.undecided > 0 && time.Since(r.heldSince) <= 2*r.timeout {
+	if r.undecided > 0 && time.Since(r.deferredSince) <= 2*r.timeout {
 		return
 	}
-	r.pool.Apply(r.check, r.held...)
-	for _, result := range r.held {
+	r.apply(r.deferred...)
+	for _, result := range r.deferred {
 		delete(r.busy, result.Host)
 	}
-	r.held, r.surprised, r.confirmed = nil, false, false
+	r.deferred, r.firstFailure, r.confirmed = nil, false, false
+}
+
+func (r *rounds) apply(results ...hosts.Result) {
+	r.pool.Hosts.Apply(r.check, r.pool.Checks[r.check].Fingerprint, results...)
 }

@@ -14,7 +14,9 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/failopen"
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wire"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/balance"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
 
@@ -28,31 +30,32 @@ func probing(t *testing.T, size int, failOpen *failopen.Policy, answer func(port
 	for n := range size {
 		b.Upstreams = append(b.Upstreams, &reverseproxy.Upstream{Dial: fmt.Sprint("127.0.0.1:", n+1)})
 	}
-	config := upstreams.Config{Backends: []*upstreams.Backend{b}, Client: new(wire.Client), FailOpen: failOpen, Notify: func(c upstreams.Change) {
+	config := upstreams.Config{Backends: []*upstreams.Backend{b}, Client: new(transport.Client), FailOpen: failOpen}
+	config.Notify = func(c hosts.Change) {
 		mu.Lock()
 		defer mu.Unlock()
-		if c.State == upstreams.Unhealthy {
+		if c.State == hosts.Unhealthy {
 			downs[c.At.Sub(start)]++
 		}
-	}}
-	config.Checks[upstreams.Liveness] = upstreams.CheckConfig{Question: "test", Fails: 1, Passes: 1}
-	config.Policy, _ = upstreams.LoadPolicy(caddy.Context{}, nil)
+	}
+	config.Checks[hosts.Liveness] = hosts.CheckConfig{Fingerprint: "test", Fails: 1, Passes: 1}
+	config.Policy, _ = balance.Load(caddy.Context{}, nil)
 	if err := b.Provision(caddy.Context{}, config.Client); err != nil {
 		t.Fatal(err)
 	}
 	pool := upstreams.NewPool(config, nil, nil)
 	pool.Activate()
-	r := newRounds(pool, upstreams.Liveness, interval, timeout, func(h *upstreams.Host) upstreams.Result {
-		result := upstreams.Result{Host: h, Started: time.Now()}
+	ask := func(h *hosts.Host) hosts.Result {
+		result := hosts.Result{Host: h, Started: time.Now()}
 		takes, fails := answer(h.Endpoint.Port, time.Since(start))
 		if time.Sleep(takes); fails {
 			result.Failure = "test"
 		}
 		return result
-	})
+	}
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
-	running.Go(func() { r.run(ctx, ctx) })
+	running.Go(func() { Run(ctx, ctx, pool, hosts.Liveness, interval, timeout, ask) })
 	t.Cleanup(func() {
 		cancel()
 		running.Wait()
@@ -103,7 +106,8 @@ func TestProbesHurryOnlyWhileRequestsWait(t *testing.T) {
 			return time.Millisecond, at < 2*time.Second
 		})
 		time.Sleep(time.Second)
-		s, start := pool.Select(new(http.Request), true), time.Now()
+		s, start := new(upstreams.Selection), time.Now()
+		s.Start(pool, new(http.Request), true, 0)
 		if lease, err := s.Acquire(t.Context(), start, start.Add(time.Hour), nil); lease == nil || time.Since(start) > 1300*time.Millisecond {
 			t.Errorf("waited %v for %v", time.Since(start), err)
 		}

@@ -6,13 +6,14 @@ import (
 	"errors"
 	"time"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wire"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
 
 // Verify runs each check on an upstream now, as many times in a row as health_passes
 // asks, and returns the first failure. With no checks, it connects through traffic.
-func (ps Probes) Verify(ctx context.Context, traffic *wire.Client, host *upstreams.Host) error {
+func (ps Probes) Verify(ctx context.Context, traffic *transport.Client, host *hosts.Host) error {
 	if ps == (Probes{}) {
 		ps[0] = &Probe{kind: Connect, client: traffic, traffic: traffic, timeout: 3 * time.Second, passes: 1}
 	}

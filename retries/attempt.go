@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/replay"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
 
@@ -24,8 +25,8 @@ const (
 
 // Trip is one attempt's round trip.
 type Trip interface {
-	// Warm reports whether it can expect to start without connecting. Do must follow.
-	Warm() bool
+	// Reserve takes an idle connection if it can, and reports whether the trip can expect to start without connecting. Do must follow.
+	Reserve() bool
 	// Do sends the request at most once, and returns at the response header, or soon
 	// after ctx ends. If gate is not nil, it sends only once that has said yes.
 	// Closing the response's body must end a pending Read.
@@ -47,7 +48,7 @@ type Attempt struct {
 
 	trip     Trip
 	endedAt  time.Time
-	cancel   context.CancelCauseFunc // nil unless it ran in a contest
+	cancel   context.CancelCauseFunc // nil unless it ran beside others
 	reported bool                    // and so no other goroutine is still writing to it
 	running  <-chan struct{}         // if the upstream goes on with the request after the attempt
 	isHedge  bool
@@ -68,13 +69,10 @@ func (a *Attempt) end() {
 	a.endedAt = a.Lease.Start.Add(a.Took)
 }
 
-// actedOn reports whether the upstream may have done what the request asks.
-func (a *Attempt) actedOn() bool {
+// delivered reports whether the upstream may have done what the request asks.
+func (a *Attempt) delivered() bool {
 	return a.Response != nil && !a.refused || a.Err != nil && a.Err.Sent
 }
-
-// fails reports whether the upstream failed the request, in a way that counts towards leaving its priority.
-func (a *Attempt) fails(w wish) bool { return w >= wanted && (a.Err == nil || a.Err.UpstreamFault()) }
 
 // outcome is the attempt's status, or its class of error.
 func (a *Attempt) outcome() string {
@@ -95,8 +93,9 @@ func (a *Attempt) obeyUpstreamState() (asked bool) {
 	state := strings.ToLower(strings.TrimSpace(header.Get(upstreamStateHeader)))
 	delete(header, upstreamStateHeader)
 	a.refused = state == "refused" && a.Response.StatusCode == http.StatusServiceUnavailable
-	if asked = a.refused || state == "draining"; asked {
-		a.Lease.BackOff(upstreamStateHeader+": "+state, retryAfter(header))
+	asked = a.refused || state == "draining"
+	if asked {
+		a.Lease.Pause(upstreamStateHeader+": "+state, retryAfter(header))
 	}
 	return asked
 }
@@ -125,8 +124,9 @@ func (a *Attempt) keep() {
 		whole = timer.Stop() && err == nil && len(content) <= maxKeptBody
 	}
 	a.release()
-	if large := int64(len(content)); whole && large > smallBody {
-		if whole = reserve(large); whole {
+	if large := int64(len(content)); whole && large > replay.SmallBody {
+		whole = replay.Reserve(large)
+		if whole {
 			a.reserved = large
 		}
 	}
@@ -157,7 +157,7 @@ func (a *Attempt) release() {
 		}()
 	}
 	if a.reserved > 0 {
-		recorded.Add(-a.reserved)
+		replay.Unreserve(a.reserved)
 		a.reserved = 0
 	}
 }

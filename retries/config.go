@@ -5,11 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"math/rand/v2"
+	"net/http"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/replay"
 )
 
 const (
@@ -88,7 +90,7 @@ func (c *Config) Validate() error {
 		return fmt.Errorf("retry_budget: expected 0 or more a second, got %v", perSecond)
 	case c.Budget != nil && c.Budget.Disabled && (c.Budget.Percent != nil || c.Budget.PerSecond != nil):
 		return errors.New("retry_budget: expected limits or disabled, not both")
-	case c.Buffer != nil && (*c.Buffer < 0 || *c.Buffer > MaxRecorded):
+	case c.Buffer != nil && (*c.Buffer < 0 || *c.Buffer > replay.MaxRecorded):
 		return fmt.Errorf("retry_buffer: expected a size from 0 to 256MiB, got %d bytes", *c.Buffer)
 	}
 	return nil
@@ -127,10 +129,12 @@ type Policy struct {
 // Provision derives what the attempt loop needs. The Config must be valid.
 func (p *Policy) Provision() (err error) {
 	p.responseMatch = responseSets(p.Match)
-	if p.percent, p.perSecond = p.Budget.limits(); p.Budget != nil && p.Budget.Disabled {
+	p.percent, p.perSecond = p.Budget.limits()
+	if p.Budget != nil && p.Budget.Disabled {
 		p.perSecond = math.Inf(1)
 	}
-	switch p.bufferLimit = max(defaultBuffer, p.RequestBuffers); {
+	p.bufferLimit = max(defaultBuffer, p.RequestBuffers)
+	switch {
 	case p.Buffer != nil:
 		p.bufferLimit = *p.Buffer
 	case p.RequestBuffers < 0:
@@ -140,21 +144,12 @@ func (p *Policy) Provision() (err error) {
 	return err
 }
 
-// holdTime is how long a request with nowhere to go waits.
-func (p *Policy) holdTime() time.Duration {
+// maxWait is how long a request with nowhere to go waits.
+func (p *Policy) maxWait() time.Duration {
 	if p.TryDuration == 0 && p.MaxRetries != nil {
 		return time.Duration(min(float64(*p.MaxRetries)*float64(p.TryInterval), math.MaxInt64/2))
 	}
 	return p.TryDuration
-}
-
-// pause is the wait before a request returns to a tried upstream for the nth time, from 0.
-func (p *Policy) pause(n int) time.Duration {
-	if p.TryInterval > 0 {
-		return p.TryInterval
-	}
-	base, longest := p.backoff()
-	return backoff(base, longest, n, rand.Float64())
 }
 
 // backoff doubles base n times, and stretches it by up to half again with jitter, from 0 to 1.
@@ -162,4 +157,9 @@ func (p *Policy) pause(n int) time.Duration {
 func backoff(base, longest time.Duration, n int, jitter float64) time.Duration {
 	least := max(min(math.Ldexp(float64(base), min(n, 64)), float64(longest)/1.5), float64(base))
 	return min(time.Duration(least*(1+jitter/2)), longest)
+}
+
+// NewBody takes over the client's body, as replay.NewBody does.
+func (p *Policy) NewBody(client *http.Request, size int64, spare *[]byte) *replay.Body {
+	return replay.NewBody(client, size, p.bufferLimit, spare)
 }

@@ -109,7 +109,8 @@ func (h *History) noteLatency(sample time.Duration) {
 		h.latencies = append(h.latencies, sample)
 	}
 	h.latencies[h.sampled%latencySamples] = sample
-	if h.sampled++; h.sampled%samplesPerDelay == 0 {
+	h.sampled++
+	if h.sampled%samplesPerDelay == 0 {
 		sorted := slices.Sorted(slices.Values(h.latencies))
 		h.learned = max(2*sorted[len(sorted)*85/100], minHedgeDelay)
 	}

@@ -21,16 +21,19 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/failopen"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/balance"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wire"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/replay"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
 
 func oneOf[T any](random *rand.Rand, choices ...T) T { return choices[random.IntN(len(choices))] }
 
 func newPool(t *testing.T, config upstreams.Config, sizes ...int) *upstreams.Pool {
-	config.Client, config.Notify = new(wire.Client), func(upstreams.Change) {}
-	config.Policy, _ = upstreams.LoadPolicy(caddy.Context{}, nil)
+	config.Client, config.Notify = new(transport.Client), func(hosts.Change) {}
+	config.Policy, _ = balance.Load(caddy.Context{}, nil)
 	for priority, size := range sizes {
 		b := &upstreams.Backend{Name: fmt.Sprint(priority), Priority: priority}
 		for n := range size {
@@ -76,9 +79,10 @@ func newWorld(t *testing.T, random *rand.Rand) *world {
 	if err := p.Provision(); err != nil {
 		t.Fatal(err)
 	}
+	ejects := random.IntN(2) == 0
 	config := upstreams.Config{
-		Ejection: random.IntN(2) == 0, FailOpen: oneOf(random, nil, &failopen.Policy{}),
-		Passive: reverseproxy.PassiveHealthChecks{UnhealthyRequestCount: oneOf(random, 0, 2), FailDuration: caddy.Duration(ms(0, 100))},
+		FailOpen: oneOf(random, nil, &failopen.Policy{}),
+		Rules:    hosts.Rules{EjectUnreachable: ejects, EjectFaulty: ejects, Passive: reverseproxy.PassiveHealthChecks{UnhealthyRequestCount: oneOf(random, 0, 2), FailDuration: caddy.Duration(ms(0, 100))}},
 	}
 	return &world{t: t, policy: p, history: NewHistory(), pool: newPool(t, config, 1+random.IntN(4), random.IntN(2)), inFlight: make(map[string]int)}
 }
@@ -89,7 +93,7 @@ type client struct {
 	random  *rand.Rand
 	request *http.Request
 	content []byte
-	body    *Body
+	body    *replay.Body
 
 	attempts, actedOn int
 }
@@ -110,7 +114,7 @@ type fakeTrip struct {
 	random  *rand.Rand
 }
 
-func (f *fakeTrip) Warm() bool { return f.random.IntN(2) == 0 }
+func (f *fakeTrip) Reserve() bool { return f.random.IntN(2) == 0 }
 
 func (f *fakeTrip) takes(ctx context.Context, choices ...time.Duration) bool {
 	select {
@@ -217,21 +221,21 @@ func (w *world) request(random *rand.Rand) {
 		c.body = w.policy.NewBody(c.request, oneOf(random, -1, int64(len(c.content))), new([]byte))
 		defer c.body.Release(time.Second)
 	}
-	run, start := Run{Policy: w.policy, History: w.history, Pool: w.pool, Sender: c, Request: c.request, Body: c.body}, time.Now()
+	run, start := Run{Policy: w.policy, History: w.history, Pool: w.pool, Sender: c, Request: c.request, Body: c.body, Seed: random.Uint64()}, time.Now()
 	defer run.Close()
 	a, err := run.Do(ctx, start)
 
 	w.mu.Lock()
-	w.resends += run.freeResends()
+	w.resends += run.freeResends
 	w.mu.Unlock()
 	p := w.policy
 	consented := p.Match == nil && c.request.Method == "GET" || p.Match != nil && c.request.Method == "PUT"
 	switch {
 	case (a == nil) == (err == nil):
 		w.t.Error("expected a response or an error")
-	case c.actedOn > 1+run.freeResends() && !consented, run.freeResends() > 0 && c.request.Method != "GET":
+	case c.actedOn > 1+run.freeResends && !consented, run.freeResends > 0 && c.request.Method != "GET":
 		w.t.Errorf("a %s was acted on %d times: %v", c.request.Method, c.actedOn, &run)
-	case p.MaxRetries != nil && c.attempts > *p.MaxRetries+1+run.freeResends(), p.MaxRetries != nil && *p.MaxRetries == 0 && c.attempts > 1, c.attempts != run.Retries()+1 && c.attempts > 0:
+	case p.MaxRetries != nil && c.attempts > *p.MaxRetries+1+run.freeResends, p.MaxRetries != nil && *p.MaxRetries == 0 && c.attempts > 1, c.attempts != run.Retries()+1 && c.attempts > 0:
 		w.t.Errorf("%d attempts: %v", c.attempts, &run)
 	case p.MaxRetries == nil && p.TryDuration == 0 && c.actedOn > 3: // one repeat, and one resend on a new connection
 		w.t.Errorf("acted on %d times by default: %v", c.actedOn, &run)
@@ -265,8 +269,8 @@ func TestAttemptLoopKeepsItsPromises(t *testing.T) {
 					busy += max(u.InFlight, -u.InFlight)
 				}
 			}
-			if busy != 0 || status.Held != 0 || w.open != 0 || Recorded() != 0 {
-				t.Errorf("left over: %d slots, %d waiters, %d responses, %d bytes", busy, status.Held, w.open, Recorded())
+			if busy != 0 || status.Held != 0 || w.open != 0 || replay.Recorded() != 0 {
+				t.Errorf("left over: %d slots, %d waiters, %d responses, %d bytes", busy, status.Held, w.open, replay.Recorded())
 			}
 			if t.Failed() {
 				t.Logf("seed %d: %+v", seed, w.policy)

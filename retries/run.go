@@ -8,7 +8,9 @@ import (
 	"strings"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/replay"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
 
@@ -35,8 +37,10 @@ type Run struct {
 	Sender  Sender
 	// Request is as it goes upstream, before each attempt's own changes.
 	Request *http.Request
-	Body    *Body // nil if there is none
+	Body    *replay.Body // nil if there is none
 	Upgrade bool
+	// Seed fixes the request's random choices.
+	Seed uint64
 
 	selection upstreams.Selection
 	start     time.Time
@@ -47,16 +51,10 @@ type Run struct {
 	live  *Attempt   // the one whose result is being judged or delivered
 	kept  *Attempt   // the last one with a response, once it has been set aside
 
-	retries     int  // of every kind
-	repeats     int  // of the request once sent, and hedges
-	returns     int  // to upstreams already tried
-	resent      bool // for a connection that had just closed
-	resentFree  bool // and the request was safe, so that counts against no limit
-	untriedOnly bool
-	delivered   int            // attempts that an upstream may have acted on
-	notBefore   time.Time      // from Retry-After
-	limited     *outcome.Error // a wait for a retry met max_requests or a full queue
-	stopped     string         // why no more attempts were made, if more were wanted
+	progress
+	notBefore time.Time      // from Retry-After
+	limited   *outcome.Error // a wait for a retry met max_requests or a full queue
+	stopped   string         // why no more attempts were made, if more were wanted
 }
 
 // Do returns the attempt whose response the client should get, or else why there is none.
@@ -64,9 +62,9 @@ func (r *Run) Do(ctx context.Context, now time.Time) (*Attempt, *outcome.Error) 
 	r.start = now
 	r.History.noteRequest(now)
 	repeatable := r.Policy.mayConsent(r.Request)
-	r.selection = r.Pool.Select(r.Request, repeatable)
+	r.selection.Start(r.Pool, r.Request, repeatable, r.Seed)
 	if r.Body != nil && (repeatable || r.Policy.ReadyHeader || isSafe(r.Request.Method)) {
-		r.Body.record()
+		r.Body.Record()
 	}
 	if r.Policy.Timeout == 0 {
 		return r.loop(ctx)
@@ -83,7 +81,7 @@ func (r *Run) Do(ctx context.Context, now time.Time) (*Attempt, *outcome.Error) 
 }
 
 func (r *Run) loop(ctx context.Context) (*Attempt, *outcome.Error) {
-	lease, err := r.acquire(ctx, r.start, r.holdUntil())
+	lease, err := r.acquire(ctx, r.start, r.waitUntil())
 	if err != nil {
 		r.stopped = string(err.Type)
 		return nil, err
@@ -111,7 +109,7 @@ func (r *Run) loop(ctx context.Context) (*Attempt, *outcome.Error) {
 	}
 }
 
-func (r *Run) holdUntil() time.Time { return r.start.Add(r.Policy.holdTime()) }
+func (r *Run) waitUntil() time.Time { return r.start.Add(r.Policy.maxWait()) }
 
 func (r *Run) acquire(ctx context.Context, now, until time.Time) (*upstreams.Lease, *outcome.Error) {
 	if r.Body == nil {
@@ -120,7 +118,7 @@ func (r *Run) acquire(ctx context.Context, now, until time.Time) (*upstreams.Lea
 	return r.selection.Acquire(ctx, now, until, func() {
 		// Handlers before us may have copied the request, so a body that we have read cannot be put back.
 		if !r.Sender.HasFallback() {
-			r.Body.readAhead()
+			r.Body.ReadAhead()
 		}
 	})
 }
@@ -141,7 +139,7 @@ func (r *Run) attempt(ctx context.Context, a *Attempt) *Attempt {
 	if r.prepare(a) {
 		races, hedges := r.mayRace(a), r.mayHedge(a)
 		if races || hedges {
-			r.live = r.contest(ctx, a, races, hedges)
+			r.live = r.runParallel(ctx, a, races, hedges)
 			return r.live
 		}
 		a.run(ctx, nil)
@@ -151,7 +149,8 @@ func (r *Run) attempt(ctx context.Context, a *Attempt) *Attempt {
 }
 
 func (r *Run) prepare(a *Attempt) bool {
-	if a.trip, a.Err = r.Sender.Prepare(a); a.Err != nil {
+	a.trip, a.Err = r.Sender.Prepare(a)
+	if a.Err != nil {
 		a.end()
 	}
 	return a.Err == nil
@@ -166,9 +165,9 @@ func (r *Run) report(a *Attempt) {
 		a.Err = outcome.Invalid(fmt.Errorf("reading the request body: %w", body.Err))
 		a.Err.Sent = sent
 	}
-	report := upstreams.Report{Err: a.Err, Waited: a.Took}
+	report := hosts.Report{Err: a.Err, Waited: a.Took}
 	// The time that the client took to upload is not the upstream's.
-	if r.Body != nil && body.EndedAt.IsZero() && a.actedOn() {
+	if r.Body != nil && body.EndedAt.IsZero() && a.delivered() {
 		report.Waited = -1
 	} else if body.EndedAt.After(a.Lease.Start) {
 		report.Waited = max(a.endedAt.Sub(body.EndedAt), 0)
@@ -183,11 +182,11 @@ func (r *Run) report(a *Attempt) {
 		// An upstream that times out waiting for the client has done nothing wrong.
 		report.Excused = a.Err.Class == outcome.Timeout && body.Reading
 	}
-	if a.actedOn() {
+	if a.delivered() {
 		r.delivered++
 	}
 	r.Sender.Log(a)
-	report.Excused = report.Excused || r.mayResend(a)
+	report.Excused = report.Excused || a.Err != nil && r.Policy.mayResend(r.progress, r.resultOf(a))
 	a.Lease.Report(report, a.endedAt)
 }
 
@@ -204,18 +203,8 @@ func (r *Run) Close() {
 	}
 }
 
-// HandBack returns the body for the routes that handle the request next, or nil if it is
-// untouched. Once an upstream may have acted on it, reading it fails, as it does in stock.
-func (r *Run) HandBack() io.ReadCloser {
-	if state := r.Body.State(); r.Body == nil || !state.Begun && !state.Reading {
-		return nil
-	}
-	if r.delivered > 0 {
-		return &cursor{body: r.Body, closed: true}
-	}
-	r.Body.rewind()
-	return &cursor{body: r.Body, generation: r.Body.generation}
-}
+// HandBack is replay.Body's, for this request.
+func (r *Run) HandBack() io.ReadCloser { return r.Body.HandBack(r.delivered > 0) }
 
 // Last returns the latest attempt that has ended, or nil.
 func (r *Run) Last() *Attempt { return r.live }

@@ -2,9 +2,7 @@ package retries
 
 import (
 	"context"
-	"io"
 	"net/http"
-	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -24,7 +22,7 @@ type alwaysBusy struct {
 func (*alwaysBusy) Describe(a *Attempt) *http.Request { return a.Request }
 func (*alwaysBusy) HasFallback() bool                 { return false }
 func (*alwaysBusy) Log(*Attempt)                      {}
-func (*alwaysBusy) Warm() bool                        { return true }
+func (*alwaysBusy) Reserve() bool                     { return true }
 
 func (s *alwaysBusy) Prepare(a *Attempt) (Trip, *outcome.Error) {
 	a.Request = &http.Request{Method: http.MethodGet}
@@ -114,23 +112,5 @@ func TestHedgeDelayIgnoresStalls(t *testing.T) {
 	}
 	if got := history.hedgeDelay(); got != 20*time.Millisecond {
 		t.Errorf("got %v, want 20ms", got)
-	}
-}
-
-func TestBodyPastTheProcessCapStreamsAndIsNotReplayed(t *testing.T) {
-	const size = 500 << 10
-	if !reserve(MaxRecorded - size - 100) {
-		t.Fatal("the cap is already in use")
-	}
-	defer recorded.Add(size + 100 - MaxRecorded)
-	policy, content := &Policy{bufferLimit: defaultBuffer}, strings.Repeat("x", size)
-	for _, wantReplayable := range []bool{true, false} {
-		b := policy.NewBody(&http.Request{Body: io.NopCloser(strings.NewReader(content))}, size, new([]byte))
-		defer b.Release(0)
-		b.record()
-		source, _ := b.Open(nil)
-		if got, err := io.ReadAll(source); string(got) != content || b.State().replayable != wantReplayable || Recorded() > MaxRecorded {
-			t.Errorf("read %d bytes (%v), replayable %v, %d recorded", len(got), err, b.State().replayable, Recorded())
-		}
 	}
 }

@@ -6,11 +6,17 @@ import (
 	"fmt"
 	"time"
 
+	"go.uber.org/zap"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/balance"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/discovery"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
+
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/failopen"
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wire"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
 )
 
 // DefaultBackend is the name of the backend that the top-level upstreams form.
@@ -46,9 +52,7 @@ type Backend struct {
 	// Implicit is true for the backend made of the top-level upstreams.
 	Implicit bool `json:"-"`
 
-	static     []record
-	sources    []source
-	sourceJSON string
+	spec discovery.Spec
 }
 
 func (b *Backend) weight() int {
@@ -84,45 +88,14 @@ func ValidateBackends(backends []*Backend) error {
 	return nil
 }
 
-// globals expands the placeholders that do not depend on a request, such as {env.NAME}.
-// A file can change, so {file.*} is left for each request to read, as in stock.
-var globals = caddy.NewReplacer().WithoutFile()
-
 // Provision loads the backend's source and parses its addresses.
-func (b *Backend) Provision(ctx caddy.Context, client *wire.Client) error {
-	b.static = make([]record, 0, len(b.Upstreams))
-	for _, upstream := range b.Upstreams {
-		if upstream == nil {
-			return errors.New("upstreams: expected an object, got null")
-		}
-		r := record{dial: upstream.Dial, address: globals.ReplaceKnown(upstream.Dial, ""), weight: 1, maxRequests: upstream.MaxRequests}
-		if !isTemplate(r.address) {
-			if _, err := wire.ParseAddress(r.address); err != nil {
-				return err
-			}
-		}
-		b.static = append(b.static, r)
-	}
-	if b.DynamicUpstreamsRaw == nil {
-		return nil
-	}
-	b.sourceJSON = string(b.DynamicUpstreamsRaw)
-	var err error
-	b.sources, err = loadSources(ctx, b.DynamicUpstreamsRaw, client.Resolver)
+func (b *Backend) Provision(ctx caddy.Context, client *transport.Client) (err error) {
+	b.spec, err = discovery.Load(ctx, b.Upstreams, b.DynamicUpstreamsRaw, client.Resolver)
 	return err
 }
 
 // Origins lists the addresses and names that the backend's upstreams come from.
-func (b *Backend) Origins() []string {
-	origins := make([]string, 0, len(b.sources)+len(b.static))
-	for _, s := range b.sources {
-		origins = append(origins, s.name)
-	}
-	for _, r := range b.static {
-		origins = append(origins, r.address)
-	}
-	return origins
-}
+func (b *Backend) Origins() []string { return b.spec.Origins() }
 
 // Failover says when a request may leave the backend that it drew.
 type Failover struct {
@@ -138,19 +111,12 @@ type Config struct {
 	Named    bool // the operator chose the name
 	Backends []*Backend
 	Failover Failover
-	Policy   *Policy
+	Policy   *balance.Policy
 	FailOpen *failopen.Policy
-	Client   *wire.Client
+	Client   *transport.Client
+	Breaker  reverseproxy.CircuitBreaker
+	Logger   *zap.Logger
 
-	Ejection         bool
-	SlowStart        time.Duration
-	StreamCloseDelay time.Duration
-	Passive          reverseproxy.PassiveHealthChecks
-	Breaker          reverseproxy.CircuitBreaker
-
-	// Checks has the settings of each Check.
-	Checks [2]CheckConfig
-
-	// Notify is told of each change of state, in order, with no lock held.
-	Notify func(Change)
+	SlowStart time.Duration
+	hosts.Rules
 }

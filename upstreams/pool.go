@@ -3,76 +3,84 @@ package upstreams
 import (
 	"cmp"
 	"context"
-	"maps"
 	"slices"
 	"sync"
 	"time"
 
-	"github.com/cespare/xxhash/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/admission"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/discovery"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 )
 
 // Pool is one handler's backends, in one config.
 type Pool struct {
 	Config
-	*ledger
+	// Hosts is shared with the pool's predecessors and successors. Its lock guards all that can change here.
+	Hosts *hosts.Registry
 
+	shared     *sharedState
 	backends   []*backend
-	priorities [][]*backend // lowest first, without those of weight 0
-	perRequest bool         // some backend's upstreams depend on the request
+	priorities [][]*backend          // lowest first, without those of weight 0
+	selector   reverseproxy.Selector // another module's, or nil
+	perRequest bool                  // some backend's upstreams depend on the request
 	hasPlugins bool
 	discovers  bool
 	wake       [2]chan struct{} // for each Check
 
-	// Guarded by the ledger's lock.
 	stop              context.CancelFunc // ends the background lookups; nil unless active
 	activated, closed bool
 }
 
+// sharedState is what successive pools share, beside their hosts.
+type sharedState struct {
+	current     *Pool
+	pools       int // that are not closed
+	queue       admission.Queue
+	lastSafe    time.Time // when a request last came that could be retried
+	failingOpen bool      // as last announced
+}
+
 type backend struct {
 	*Backend
-	index      int
-	seed       uint64
-	firstRank  int  // the position of its first upstream, for weighted_round_robin
-	templated  bool // an address or a name has request placeholders
-	perRequest bool // templated, or it has a plugin's source
+	index     int
+	firstRank int // the position of its first upstream, for weighted_round_robin
 
-	// Guarded by the ledger's lock.
-	fixed    *view            // unless perRequest
-	views    map[string]*view // all of them
-	verified bool             // its host names have been looked up, or need not be
+	fixed    *memberSet            // unless its upstreams depend on the request
+	sets     map[string]*memberSet // all of them
+	verified bool                  // its host names have been looked up, or need not be
 }
 
 // NewPool makes a pool that shares what its predecessor, if any, has learned.
-// Upstreams that are new to it start from memory. It can serve at once, but
+// Upstreams that are new to it start from the snapshot. It can serve at once, but
 // changes nothing and sends nothing of its own until Activate.
-func NewPool(config Config, predecessor *Pool, memory Memory) *Pool {
-	p := &Pool{Config: config}
+func NewPool(config Config, predecessor *Pool, snapshot hosts.Snapshot) *Pool {
+	p := &Pool{Config: config, selector: config.Policy.Plugin()}
 	for check := range p.wake {
-		if p.Checks[check].Question != "" {
+		if p.Checks[check].Fingerprint != "" {
 			p.wake[check] = make(chan struct{}, 1)
 		}
 	}
 	if predecessor != nil {
-		p.ledger = predecessor.ledger
+		p.shared, p.Hosts = predecessor.shared, predecessor.Hosts
 	} else {
-		p.ledger = &ledger{current: p, hosts: make(map[string]*Host), version: 1}
+		p.shared = &sharedState{current: p}
+		p.Hosts = hosts.NewRegistry(p.Rules, p.shared)
+		p.shared.queue.Lock = p.Hosts
 	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.pools++
-	p.hasPlugins = p.Policy.find(func(p *Policy) bool { return p.kind == plugin }) != nil
+	p.Hosts.Lock()
+	defer p.Hosts.Unlock()
+	p.shared.pools++
+	p.hasPlugins = p.selector != nil
 	rank := 0
 	for i, config := range config.Backends {
-		b := &backend{Backend: config, index: i, seed: xxhash.Sum64String(config.Name), firstRank: rank, views: make(map[string]*view)}
-		rank += len(b.static)
-		b.templated = slices.ContainsFunc(b.Origins(), isTemplate)
-		hasPlugin := slices.ContainsFunc(b.sources, func(s source) bool { return s.plugin != nil })
-		b.perRequest, p.hasPlugins = b.templated || hasPlugin, p.hasPlugins || hasPlugin
+		b := &backend{Backend: config, index: i, firstRank: rank, sets: make(map[string]*memberSet)}
+		rank += len(b.spec.Static)
 		p.backends = append(p.backends, b)
-		p.perRequest = p.perRequest || b.perRequest
-		p.discovers = p.discovers || len(b.sources) > 0
-		p.adoptViews(b, predecessor, memory)
-		b.verified = !p.needsNames(b) || !slices.ContainsFunc(b.fixed.members, func(m *member) bool { return m.name == nameUnasked })
+		p.hasPlugins, p.perRequest, p.discovers = p.hasPlugins || b.spec.HasPlugin, p.perRequest || b.spec.PerRequest(), p.discovers || b.spec.Dynamic()
+		p.inheritMembers(b, predecessor, snapshot)
+		b.verified = !p.needsNames(b) || !slices.ContainsFunc(b.fixed.members, func(m *member) bool { return m.host.Name == discovery.NameUnasked })
 	}
 	p.priorities = byPriority(p.backends)
 	return p
@@ -93,98 +101,100 @@ func byPriority(backends []*backend) (priorities [][]*backend) {
 
 // Activate makes p the pool that speaks for its hosts, once its config has started.
 func (p *Pool) Activate() {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	previous := p.current
-	previous.pause()
-	p.current, p.activated = p, true
-	var ctx context.Context
-	ctx, p.stop = context.WithCancel(context.Background())
+	p.Hosts.Lock()
+	defer p.Hosts.Unlock()
+	p.shared.current.stopLookups()
+	p.shared.current, p.activated = p, true
 	now := time.Now()
-	for _, h := range p.hosts {
-		for check := range p.Checks {
-			if question := p.Checks[check].Question; question != previous.Checks[check].Question {
-				h.verdicts[check] = verdict{awaited: h.verdicts[check].awaited && question != ""}
-			}
-		}
-		if h.backOff.endsAtPass(now) && p.Checks[Readiness].Question == "" {
-			h.backOff.until = now.Add(defaultBackOff)
-		}
-		if !p.Ejection || h.ejection.kind == faulty && p.Policy.Pinning() {
-			h.ejection = ejection{}
-		}
-		p.restate(h, now)
-	}
-	for _, b := range p.backends {
-		if b.fixed != nil {
-			p.refresh(b.fixed, now)
-		}
-		if p.needsNames(b) {
-			go p.verifyNames(ctx, b, b.fixed.members)
-		}
-	}
-	p.changed()
+	p.Hosts.SetRules(p.Rules, now)
+	p.startLookups(now)
+	p.Hosts.Changed()
 }
 
-func (p *Pool) pause() {
-	if p.stop != nil {
-		p.stop()
-		p.stop = nil
-	}
-	for _, b := range p.backends {
-		if b.fixed != nil && b.fixed.timer != nil {
-			b.fixed.timer.Stop()
-		}
-	}
-}
-
-// Close lets go of the pool's upstreams, and reports whether another pool goes
-// on with its ledger. Requests that it has accepted go on too. Streams to the
-// upstreams that no pool has any more are closed; closing tracks those that close at once.
+// Close lets go of the pool's upstreams, and reports whether another pool goes on with
+// its hosts. Requests that it has accepted go on too. Streams to the upstreams that no
+// pool has any more are closed; closing tracks those that close at once.
 func (p *Pool) Close(closing *sync.WaitGroup) (succeeded bool) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.pause()
+	p.Hosts.Lock()
+	defer p.Hosts.Unlock()
+	p.stopLookups()
 	p.closed = true
-	p.pools--
-	var mine []*Host
+	p.shared.pools--
+	mine := slices.Collect(p.listed)
 	for _, b := range p.backends {
-		for _, v := range b.views {
-			for _, m := range v.members {
-				mine = append(mine, m.Host)
-			}
-			p.dropView(v)
+		for _, set := range b.sets {
+			set.drop()
 		}
 	}
-	if p.pools == 0 {
-		mine = slices.AppendSeq(mine, maps.Values(p.hosts))
+	if p.shared.pools == 0 {
+		mine = append(mine, p.Hosts.All()...)
 	}
 	for _, h := range mine {
-		if h.listings == 0 {
-			h.removed = true
-			for s := range h.streams {
-				s.closeAfter(p.StreamCloseDelay, closing)
-			}
-		}
+		h.Remove(p.StreamCloseDelay, closing)
 	}
-	p.changed()
-	return p.pools > 0
+	p.Hosts.Changed()
+	return p.shared.pools > 0
 }
 
 // HasPlugins reports whether other modules see a request, and so may keep it.
 func (p *Pool) HasPlugins() bool { return p.hasPlugins }
 
 // listed calls yield with each upstream of the pool, once. The lock must be held.
-func (p *Pool) listed(yield func(*Host) bool) {
-	seen := make(map[*Host]bool)
+func (p *Pool) listed(yield func(*hosts.Host) bool) {
+	seen := make(map[*hosts.Host]bool)
 	for _, b := range p.backends {
-		for _, v := range b.views {
-			for _, m := range v.members {
-				if !seen[m.Host] && !yield(m.Host) {
+		for _, set := range b.sets {
+			for _, m := range set.members {
+				if !seen[m.host] && !yield(m.host) {
 					return
 				}
-				seen[m.Host] = true
+				seen[m.host] = true
 			}
 		}
 	}
 }
+
+// Subjects lists the upstreams to probe.
+func (p *Pool) Subjects(check hosts.Check) (subjects []hosts.Subject) {
+	p.Hosts.Lock()
+	defer p.Hosts.Unlock()
+	p.expirePluginAnswers(time.Now())
+	for h := range p.listed {
+		if !h.PerRequest {
+			subjects = append(subjects, h.Subject(check))
+		}
+	}
+	return subjects
+}
+
+// Wake signals when a check has new upstreams to probe, or requests have begun to wait.
+func (p *Pool) Wake(check hosts.Check) <-chan struct{} { return p.wake[check] }
+
+func (p *Pool) wakeChecks() {
+	for _, wake := range p.wake {
+		select {
+		case wake <- struct{}{}:
+		default:
+		}
+	}
+}
+
+// HostsChanged implements hosts.Observer.
+func (s *sharedState) HostsChanged() {
+	s.queue.Dispatch(func(admission.Reason) bool { return false })
+	if p := s.current; !p.closed && (p.FailOpen != nil || s.failingOpen) {
+		p.announceFailingOpen()
+	}
+}
+
+// HostFreed implements hosts.Observer. One free slot serves one waiter.
+func (s *sharedState) HostFreed(h *hosts.Host) {
+	load := h.Load
+	s.queue.Dispatch(func(reason admission.Reason) bool {
+		h.Wanted = true // by those further back, for all we know
+		return h.Load > load || reason == admission.AskPlugin
+	})
+}
+
+// HostResumed implements hosts.Observer.
+func (s *sharedState) HostResumed() { s.current.wakeChecks() }

@@ -1,189 +1,115 @@
 package upstreams
 
 import (
-	"container/list"
 	"context"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/admission"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/discovery"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 )
 
-const (
-	// MaxHeld is how many requests may wait in one pool.
-	MaxHeld = 10_000
-
-	// HurriedInterval is how often to look for a way out for waiting requests.
-	HurriedInterval = 250 * time.Millisecond
-
-	// Lookups and probes have timeouts of their own; this is only a backstop.
-	maxStartupWait = time.Minute
-)
-
-// waiter is a request in the queue. Whoever changes the pool picks on its
-// behalf, oldest first, so a newcomer never takes what a waiter could use.
-type waiter struct {
-	ledger    *ledger
-	selection *Selection
-	until     time.Time
-	place     *list.Element
-	why       miss
-	lease     *Lease
-	served    chan struct{} // closed when it has left the queue
-}
+// HurriedInterval is how often to look for a way out for waiting requests.
+const HurriedInterval = 250 * time.Millisecond
 
 // Acquire leases an untried upstream. If there is none, it waits for one until
 // the given time, or while a first lookup or probe is under way. onWait, if not
 // nil, is called before it waits.
 func (s *Selection) Acquire(ctx context.Context, now, until time.Time, onWait func()) (*Lease, *outcome.Error) {
-	lease, w, err := s.pickOrQueue(s.expand(), now, until)
-	if w == nil {
-		return lease, err
+	lease, err := s.acquire(ctx, now, until, onWait)
+	if lease != nil && err != nil {
+		lease.Release()
+		lease = nil
 	}
-	if onWait != nil {
-		onWait()
-	}
-	return w.wait(ctx)
+	return lease, err
 }
 
-func (s *Selection) pickOrQueue(expansions []expansion, now, until time.Time) (*Lease, *waiter, *outcome.Error) {
-	p := s.pool
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	s.resolve(expansions, now)
-	lease, why := s.retry(now)
-	if lease != nil {
-		return lease, nil, nil
-	}
-	w := &waiter{ledger: p.ledger, selection: s, until: until, why: why}
-	if !w.waits(now) {
-		return nil, nil, why.err()
-	}
-	if p.waiters.Len() >= MaxHeld {
-		return nil, nil, outcome.Refusal(outcome.ConnectionLimit, "too many requests are waiting for an upstream")
-	}
-	w.served, w.place = make(chan struct{}), p.waiters.PushBack(w)
-	if p.waiters.Len() == 1 {
-		p.current.wakeChecks()
-	}
-	return nil, w, nil
-}
-
-// retry picks, from the pool's successor if the request may follow it there.
-func (s *Selection) retry(now time.Time) (*Lease, miss) {
-	if p, next := s.pool, s.pool.current; p != next && p.activated && p.Named && p.Name == next.Name &&
-		p.Client.Settings == next.Client.Settings && !p.perRequest && !next.perRequest {
-		s.use(next)
-	}
-	lease, why := s.pick(now)
-	if lease == nil && why.view != nil && !why.full {
-		s.pool.hurry(why.view, now)
-	}
-	return lease, why
-}
-
-func (w *waiter) waits(now time.Time) bool {
-	return w.why.pending || now.Before(w.until) && (w.why.view == nil || w.why.view.invalid == "")
-}
-
-func (w *waiter) wait(ctx context.Context) (*Lease, *outcome.Error) {
-	s := w.selection
-	backstop := time.Now().Add(maxStartupWait)
-	timer := time.NewTimer(0)
-	defer timer.Stop()
-	for {
-		select {
-		case <-ctx.Done():
-			w.leave()
-			return nil, outcome.Interrupted(ctx)
-		case <-w.served:
-		case <-timer.C:
+func (s *Selection) acquire(ctx context.Context, now, until time.Time, onWait func()) (*Lease, *outcome.Error) {
+	registry, queue := s.pool.Hosts, &s.pool.shared.queue
+	registry.Lock()
+	defer registry.Unlock()
+	reason, poll := s.poll(now)
+	if admission.Waits(reason, now, until) {
+		if queue.Len() >= admission.MaxWaiters {
+			return nil, outcome.Refusal(outcome.ConnectionLimit, "too many requests are waiting for an upstream")
 		}
-		var expansions []expansion
-		if s.views != nil { // such a selection never changes pools
-			expansions = s.expand()
+		if queue.Len() == 0 {
+			s.pool.shared.current.wakeChecks()
 		}
-		sleep, err := w.poll(expansions, backstop)
-		if sleep == 0 {
-			return w.lease, err
+		queue.Wait(ctx, s, reason, poll, until, onWait)
+		if ctx.Err() != nil {
+			return s.lease, outcome.Interrupted(ctx)
 		}
-		timer.Reset(sleep)
 	}
+	if s.lease == nil {
+		return nil, s.miss.err()
+	}
+	return s.lease, nil
 }
 
-// poll looks for what announces nothing: the end of the wait, a breaker that has
-// closed, a plugin's new answer. It returns how long to sleep, or 0 if the wait is over.
-func (w *waiter) poll(expansions []expansion, backstop time.Time) (time.Duration, *outcome.Error) {
-	s, l := w.selection, w.ledger
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	now := time.Now()
-	silent := s.pool.discovers || s.pool.Breaker != nil
-	if w.place != nil && silent {
+// Poll implements admission.Request.
+func (s *Selection) Poll() (admission.Reason, time.Duration) { return s.poll(time.Now()) }
+
+func (s *Selection) poll(now time.Time) (reason admission.Reason, again time.Duration) {
+	p, open := s.pool, false
+	if p.perRequest || p.Breaker != nil {
+		var expansions []discovery.Expansion
+		s.unlocked(func() { expansions, open = s.expand(), p.breakerOpen() })
 		s.resolve(expansions, now)
-		w.lease, w.why = s.retry(now)
 	}
-	end := w.until
-	if w.why.pending && backstop.After(end) {
-		end = backstop
+	if p.discovers || p.Breaker != nil || p.selector != nil { // a plugin's answer changes without notice
+		again = HurriedInterval
 	}
-	if w.lease != nil || w.place == nil || !w.waits(now) || !now.Before(end) {
-		l.dequeue(w)
-		if w.lease != nil {
-			return 0, nil
+	if open {
+		s.lease, s.miss = nil, miss{reason: admission.Unavailable}
+		return admission.Unavailable, again
+	}
+	s.withPlugins(func() { reason = s.Try(now) })
+	return reason, again
+}
+
+// Try implements admission.Request. It picks from the pool's successor if the request may follow it there.
+func (s *Selection) Try(now time.Time) admission.Reason {
+	if p, next := s.pool, s.pool.shared.current; p != next && p.activated && p.Named && p.Name == next.Name &&
+		p.Client.Settings == next.Client.Settings && !p.perRequest && !next.perRequest {
+		s.pool = next
+		s.balance.Read(next.Policy, s.request.Request)
+	}
+	if !s.plugins.own && (s.pool.Breaker != nil || s.pool.selector != nil) {
+		return admission.AskPlugin
+	}
+	s.lease, s.miss = s.pick(now)
+	if s.lease == nil && s.miss.reason != admission.Full && s.plugins.offered == nil {
+		s.pool.hurryLookups(s.miss.set, now)
+	}
+	return s.miss.reason
+}
+
+func (s *Selection) expand() []discovery.Expansion {
+	if !s.pool.perRequest {
+		return nil
+	}
+	expansions := make([]discovery.Expansion, len(s.pool.backends))
+	for i, b := range s.pool.backends {
+		if b.spec.PerRequest() && b.weight() > 0 {
+			expansions[i] = b.spec.Expand(&s.request, len(s.tried) > 0)
 		}
-		return 0, w.why.err()
 	}
-	if now.Before(w.until) {
-		end = w.until
-	}
-	if silent {
-		return min(end.Sub(now), HurriedInterval), nil
-	}
-	return end.Sub(now), nil
+	return expansions
 }
 
-func (w *waiter) leave() {
-	w.ledger.mu.Lock()
-	w.ledger.dequeue(w)
-	w.ledger.mu.Unlock()
-	if w.lease != nil {
-		w.lease.Release()
-	}
-}
-
-func (l *ledger) dequeue(w *waiter) {
-	if w.place != nil {
-		l.waiters.Remove(w.place)
-		w.place = nil
-		close(w.served)
-	}
-}
-
-// dispatch serves whichever waiters it can. If all that has changed
-// is that a full host has one free slot, it stops when that is taken.
-func (l *ledger) dispatch(freed *Host) {
-	if l.dispatching || l.waiters.Len() == 0 {
-		return
-	}
-	l.dispatching = true // a pick can itself change the pool
-	defer func() { l.dispatching = false }()
-	now := time.Now()
-	for place := l.waiters.Front(); place != nil; {
-		w := place.Value.(*waiter)
-		place = place.Next()
-		if w.lease, w.why = w.selection.retry(now); w.lease != nil || !w.waits(now) {
-			l.dequeue(w)
-		}
-		if w.lease != nil && w.lease.Host == freed {
-			freed.wanted = true // by those further back, for all we know
-			return
+func (s *Selection) resolve(expansions []discovery.Expansion, now time.Time) {
+	s.sets = make([]*memberSet, len(expansions))
+	for i, e := range expansions {
+		if b := s.pool.backends[i]; b.spec.PerRequest() && b.weight() > 0 {
+			s.sets[i] = s.pool.setFor(b, e, now)
 		}
 	}
 }
 
-// Held is the number of waiting requests.
-func (p *Pool) Held() int {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.waiters.Len()
+// Waiting is the number of waiting requests.
+func (p *Pool) Waiting() int {
+	p.Hosts.Lock()
+	defer p.Hosts.Unlock()
+	return p.shared.queue.Len()
 }

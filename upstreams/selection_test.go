@@ -2,7 +2,6 @@ package upstreams
 
 import (
 	"fmt"
-	"maps"
 	"math/rand/v2"
 	"net/http"
 	"slices"
@@ -11,23 +10,50 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/failopen"
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wire"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/balance"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
 )
 
 func newTestPool(t *testing.T, config Config) *Pool {
-	config.Client, config.Notify = new(wire.Client), func(Change) {}
+	config.Client, config.Notify = new(transport.Client), func(hosts.Change) {}
+	for _, b := range config.Backends {
+		if err := b.Provision(caddy.Context{}, config.Client); err != nil {
+			t.Fatal(err)
+		}
+	}
 	p := NewPool(config, nil, nil)
 	p.Activate()
 	t.Cleanup(func() { p.Close(new(sync.WaitGroup)) })
 	return p
 }
 
+func policy(t *testing.T, name string) *balance.Policy {
+	ctx, cancel := caddy.NewContext(caddy.Context{Context: t.Context()})
+	defer cancel()
+	p, err := balance.Load(ctx, fmt.Appendf(nil, `{"policy": %q}`, name))
+	if err != nil {
+		t.Fatal(err)
+	}
+	return p
+}
+
+func selectFrom(p *Pool, r *http.Request) *Selection {
+	s := new(Selection)
+	s.Start(p, r, true, 0)
+	return s
+}
+
 func staticBackend(id, size int) *Backend {
 	b := &Backend{Name: fmt.Sprint(id)}
 	for n := range size {
 		address := fmt.Sprintf("127.0.0.%d:%d", id+1, n+1)
-		b.static = append(b.static, record{dial: address, address: address, weight: 1})
+		b.Upstreams = append(b.Upstreams, &reverseproxy.Upstream{Dial: address})
 	}
 	return b
 }
@@ -40,22 +66,22 @@ type model struct {
 
 func (m model) with(b *Backend, wanted ...string) (addresses []string) {
 	count := func(conditions ...string) (n int) {
-		for _, r := range b.static {
-			if slices.Contains(conditions, m.conditions[r.address]) {
+		for _, r := range b.Upstreams {
+			if slices.Contains(conditions, m.conditions[r.Dial]) {
 				n++
 			}
 		}
 		return n
 	}
 	failed := count("failed")
-	spreads := m.FailOpen.Spreads(len(b.static)-failed-count("drained"), failed)
-	for _, r := range b.static {
-		condition := m.conditions[r.address]
+	spreads := m.FailOpen.Spreads(len(b.Upstreams)-failed-count("drained"), failed)
+	for _, r := range b.Upstreams {
+		condition := m.conditions[r.Dial]
 		if condition == "failed" && spreads {
 			condition = ""
 		}
 		if slices.Contains(wanted, condition) {
-			addresses = append(addresses, r.address)
+			addresses = append(addresses, r.Dial)
 		}
 	}
 	return addresses
@@ -72,7 +98,7 @@ func (m model) choices(orders [][]*Backend) []string {
 			} else if found := m.with(b, "ejected"); found != nil {
 				return found
 			}
-			if invalid := len(b.static) == 0; invalid && !m.Failover.Invalid || !invalid && !m.Failover.Unavailable {
+			if invalid := len(b.Upstreams) == 0; invalid && !m.Failover.Invalid || !invalid && !m.Failover.Unavailable {
 				break
 			}
 		}
@@ -104,39 +130,40 @@ func checkAgainstModel(t *testing.T, seed uint64) {
 	m := model{conditions: make(map[string]string), Config: Config{
 		Failover: Failover{dice.IntN(2) == 0, dice.IntN(2) == 0},
 		FailOpen: []*failopen.Policy{nil, {}, {Percent: 60}}[dice.IntN(3)],
-		Policy:   &Policy{kind: []policyKind{adaptive, random, roundRobin, leastLoaded, first}[dice.IntN(5)]},
-		Ejection: true,
+		Policy:   policy(t, []string{"adaptive", "random", "round_robin", "least_conn", "first"}[dice.IntN(5)]),
+		Rules:    hosts.Rules{EjectUnreachable: true, EjectFaulty: true},
 	}}
+	m.Checks[hosts.Liveness].Fingerprint = "test"
 	for id := range 1 + dice.IntN(4) {
 		b := staticBackend(id, dice.IntN(4))
 		b.Weight, b.Priority, b.MaxRequests = new(max(dice.IntN(3), 1-id)), dice.IntN(3), 1
 		m.Backends = append(m.Backends, b)
 	}
-	p, tried, now := newTestPool(t, m.Config), make(map[*Host]bool), time.Now()
+	p, tried, now := newTestPool(t, m.Config), make(map[*hosts.Host]bool), time.Now()
 	synctest.Wait()
-	for _, address := range slices.Sorted(maps.Keys(p.hosts)) {
-		h := p.hosts[address]
+	for h := range p.listed {
+		address := h.Address
 		m.conditions[address] = []string{"", "ejected", "unreachable", "failed", "failed", "drained", "full", "failedMe"}[dice.IntN(8)]
 		switch m.conditions[address] {
 		case "ejected":
-			h.ejection.begin(faulty, "test", now)
+			h.Ejection.Begin(outlier.Faulty, "test", now)
 		case "unreachable":
-			h.ejection.begin(unreachable, "test", now)
+			h.Ejection.Begin(outlier.Unreachable, "test", now)
 		case "failed":
-			h.verdicts[Liveness].failure = "test"
+			p.Hosts.Apply(hosts.Liveness, "test", hosts.Result{Host: h, Failure: "test"})
 		case "drained":
-			h.drained = true
+			p.Hosts.Drain(address, false)
 		case "full":
-			h.inFlight = 1
+			h.Load = 1
 		case "failedMe":
 			tried[h] = true
 		}
 	}
-	p.version++
+	p.Hosts.Version++
 
 	for range 30 {
-		s := p.Select(new(http.Request), true)
-		s.tried, s.draw = tried, dice.Uint64()
+		s := &Selection{tried: tried}
+		s.Start(p, new(http.Request), true, dice.Uint64())
 		var orders [][]*Backend
 		for priority := range 3 {
 			group := slices.DeleteFunc(slices.Clone(p.backends), func(b *backend) bool { return b.Priority != priority || b.weight() == 0 })
@@ -163,9 +190,10 @@ func TestBackendDrawFollowsTheWeights(t *testing.T) {
 		backends = append(backends, staticBackend(id, 1))
 		backends[id].Weight = &weight
 	}
-	p, counts := newTestPool(t, Config{Backends: backends, Policy: &Policy{}}), make([]int, len(weights))
+	p, counts := newTestPool(t, Config{Backends: backends, Policy: policy(t, "adaptive")}), make([]int, len(weights))
 	for draw := range uint64(200_000) { // even consecutive numbers must come out mixed
-		s := Selection{pool: p, draw: draw}
+		var s Selection
+		s.Start(p, new(http.Request), true, draw)
 		counts[s.ranked(p.backends)[0].index]++
 	}
 	for id, weight := range weights {

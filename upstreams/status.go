@@ -1,22 +1,23 @@
 package upstreams
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/failopen"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 )
 
 // The states of a backend.
 const (
-	Available   = "available"
-	Unavailable = "unavailable"
+	available   = "available"
+	unavailable = "unavailable"
 	Invalid     = "invalid"
 )
-
-// PerRequestAddress stands for all the upstreams that request placeholders name.
-const PerRequestAddress = "(per request)"
 
 // PoolStatus is a pool's state at one moment.
 type PoolStatus struct {
@@ -29,167 +30,141 @@ type PoolStatus struct {
 
 // BackendStatus is a backend's state at one moment.
 type BackendStatus struct {
-	Name      string           `json:"name"`
-	State     string           `json:"state"`
-	Reason    string           `json:"reason"`
-	Weight    int              `json:"weight"`
-	Priority  int              `json:"priority"`
-	Upstreams []UpstreamStatus `json:"upstreams"`
-}
-
-// UpstreamStatus is an upstream's state at one moment.
-type UpstreamStatus struct {
-	Address string    `json:"address"`
-	State   State     `json:"state"`
-	Reason  string    `json:"reason"`
-	Since   time.Time `json:"since"`
-	Work
-	MaxRequests int `json:"max_requests,omitempty"`
-	Stats
-	Recent  Recent   `json:"recent"`
-	Changes []Change `json:"changes,omitempty"`
+	Name      string         `json:"name"`
+	State     string         `json:"state"`
+	Reason    string         `json:"reason"`
+	Weight    int            `json:"weight"`
+	Priority  int            `json:"priority"`
+	Upstreams []hosts.Status `json:"upstreams"`
 }
 
 // Status reports the pool's state.
 func (p *Pool) Status() PoolStatus {
-	p.mu.Lock()
-	defer p.mu.Unlock()
+	status := PoolStatus{Name: p.Name, Ready: p.Ready()}
+	p.Hosts.Lock()
+	defer p.Hosts.Unlock()
 	now := time.Now()
-	p.expireViews(now)
-	status := PoolStatus{Name: p.Name, Ready: p.ready(), FailingOpen: p.isFailingOpen(), Held: p.waiters.Len()}
+	p.expirePluginAnswers(now)
+	status.FailingOpen, status.Held = p.isFailingOpen(), p.shared.queue.Len()
 	for _, b := range p.backends {
 		state, reason := p.backendState(b)
 		status.Backends = append(status.Backends, BackendStatus{
-			Name: b.Name, State: state, Reason: reason, Weight: b.weight(), Priority: b.Priority, Upstreams: p.upstreamStatuses(b, now),
+			Name: b.Name, State: state, Reason: reason, Weight: b.weight(), Priority: b.Priority, Upstreams: b.upstreamStatuses(now),
 		})
 	}
 	return status
 }
 
-func (p *Pool) upstreamStatuses(b *backend, now time.Time) []UpstreamStatus {
-	statuses := []UpstreamStatus{}
-	var perRequest *UpstreamStatus
-	seen := make(map[*Host]bool)
-	for _, key := range slices.Sorted(maps.Keys(b.views)) {
-		for _, m := range b.views[key].members {
-			switch {
-			case seen[m.Host]:
-			case !m.perRequest:
-				statuses = append(statuses, UpstreamStatus{
-					Address: m.Address, State: m.state, Reason: m.reason, Since: m.since, Work: m.work(),
-					MaxRequests: m.maxRequests, Stats: m.stats.snapshot(), Recent: m.stats.recent(now), Changes: slices.Clone(m.changes),
-				})
+func (b *backend) upstreamStatuses(now time.Time) []hosts.Status {
+	statuses := []hosts.Status{}
+	var perRequest []hosts.Status // one for them all
+	seen := make(map[*hosts.Host]bool)
+	for _, key := range slices.Sorted(maps.Keys(b.sets)) {
+		for _, m := range b.sets[key].members {
+			switch h := m.host; {
+			case seen[h]:
+			case !h.PerRequest:
+				statuses = append(statuses, h.Status(now))
+				statuses[len(statuses)-1].MaxRequests = m.maxRequests
 			case perRequest == nil:
-				perRequest = &UpstreamStatus{Address: PerRequestAddress, State: Healthy, Since: m.since, Stats: m.stats.snapshot(), Recent: m.stats.recent(now)}
-				fallthrough
+				perRequest = append(perRequest, h.Status(now))
 			default:
-				perRequest.Add(m.work())
+				perRequest[0].Add(h.Work())
 			}
-			seen[m.Host] = true
+			seen[m.host] = true
 		}
 	}
-	if perRequest != nil {
-		statuses = append(statuses, *perRequest)
-	}
-	return statuses
+	return append(statuses, perRequest...)
 }
 
 // Ready reports whether the pool has an upstream for a new request.
 func (p *Pool) Ready() bool {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.ready()
-}
-
-func (p *Pool) ready() bool {
-	return (p.Breaker == nil || p.Breaker.OK()) && slices.ContainsFunc(p.backends, func(b *backend) bool {
+	if p.breakerOpen() {
+		return false
+	}
+	p.Hosts.Lock()
+	defer p.Hosts.Unlock()
+	return slices.ContainsFunc(p.backends, func(b *backend) bool {
 		state, _ := p.backendState(b)
-		return b.weight() > 0 && state == Available
+		return b.weight() > 0 && state == available
 	})
 }
 
+// knownSet returns the set that speaks for the backend, or nil if that depends on the request.
+func (p *Pool) knownSet(b *backend) *memberSet {
+	if b.spec.Templated || len(b.sets) == 0 {
+		return nil
+	}
+	set := b.latestSet()
+	p.sort(set)
+	return set
+}
+
 func (p *Pool) backendState(b *backend) (state, reason string) {
-	if b.templated || len(b.views) == 0 {
-		return Available, "its upstreams depend on the request"
+	set := p.knownSet(b)
+	if set == nil {
+		return available, "its upstreams depend on the request"
 	}
-	v := p.latestView(b)
-	passing, failing := v.offers()
-	switch {
-	case v.invalid != "":
-		return Invalid, v.invalid
-	case v.spreads, !passing && failing && p.FailOpen.LastResort():
-		return Available, "only because of fail_open"
+	switch passing, failing := set.offers(); {
+	case set.invalid != "":
+		return Invalid, set.invalid
+	case set.spreads, !passing && failing && p.FailOpen.LastResort():
+		return available, "only because of fail_open"
 	case !passing:
-		return Unavailable, v.whyUnavailable()
+		return unavailable, set.whyUnavailable()
 	}
-	return Available, v.lookupProblem()
+	return available, set.Problem()
 }
 
-func (p *Pool) latestView(b *backend) *view {
-	v := slices.MaxFunc(slices.Collect(maps.Values(b.views)), byUse)
-	p.sort(v)
-	return v
-}
-
-// offers reports whether the view has an upstream to try among those that pass their
+// offers reports whether the set has an upstream to try among those that pass their
 // checks, and among those that do not. One that is owed a trial counts: with no
 // traffic, it could never show that it has recovered.
-func (v *view) offers() (passing, failing bool) {
-	for _, g := range v.groups {
-		passing = passing || len(g.passing.good)+len(g.passing.due)+len(g.passing.ejected) > 0
-		failing = failing || len(g.failing.good)+len(g.failing.due)+len(g.failing.ejected) > 0
+func (set *memberSet) offers() (passing, failing bool) {
+	for _, g := range set.groups {
+		passing = passing || len(g.passing.good)+len(g.passing.due)+len(g.passing.faulty) > 0
+		failing = failing || len(g.failing.good)+len(g.failing.due)+len(g.failing.faulty) > 0
 	}
 	return passing, failing
 }
 
-// isFailingOpen reports whether new requests can reach an upstream that fails its checks.
 func (p *Pool) isFailingOpen() bool {
-	if !p.FailOpen.LastResort() {
-		return false
-	}
-	needed := false
-	for _, backends := range p.priorities {
-		var up, spreads, stranded bool
+	priorities := make([][]failopen.Backend, len(p.priorities))
+	for level, backends := range p.priorities {
 		for _, b := range backends {
-			if b.templated || len(b.views) == 0 {
-				up = true
-				continue
+			state := failopen.Backend{Serves: true}
+			if set := p.knownSet(b); set != nil {
+				state.Serves, _ = set.offers()
+				state.Spreads, state.HasFailed = set.spreads, set.failed > 0
 			}
-			v := p.latestView(b)
-			passing, _ := v.offers()
-			failing := slices.ContainsFunc(v.serving, func(m *member) bool { return !m.declines() && m.failedCheck(p) != "" })
-			up, spreads, stranded = up || passing, spreads || v.spreads, stranded || !passing && failing
+			priorities[level] = append(priorities[level], state)
 		}
-		if up {
-			return spreads || stranded && !p.Failover.Unavailable
-		}
-		needed = needed || stranded
 	}
-	return needed
+	return p.FailOpen.IsOpen(priorities, p.Failover.Unavailable)
 }
 
-func (v *view) lookupProblem() string {
-	for _, l := range v.lookups {
-		if l.problem != "" {
-			return l.problem
-		}
+func (p *Pool) announceFailingOpen() {
+	open := p.isFailingOpen()
+	if open == p.shared.failingOpen {
+		return
 	}
-	return ""
+	p.shared.failingOpen = open
+	change := hosts.Change{At: time.Now(), State: hosts.FailOpenEnded, Reason: "checks decide again"}
+	if open {
+		change.State, change.Reason = hosts.FailingOpen, "upstreams that failed their checks get traffic"
+	}
+	p.Hosts.Announce(change)
 }
 
-func (v *view) whyUnavailable() string {
-	if len(v.serving) == 0 {
-		if problem := v.lookupProblem(); problem != "" {
-			return problem
-		}
-		return "it has no upstreams"
+func (set *memberSet) whyUnavailable() string {
+	if len(set.serving) == 0 {
+		return cmp.Or(set.Problem(), "it has no upstreams")
 	}
-	counts := make(map[State]int)
-	for _, m := range v.serving {
-		counts[m.state]++
+	counts := make(map[hosts.State]int)
+	for _, m := range set.serving {
+		counts[m.host.State()]++
 	}
 	var parts []string
-	for _, state := range States {
+	for _, state := range hosts.States {
 		if counts[state] > 0 {
 			parts = append(parts, fmt.Sprint(counts[state], " ", state))
 		}

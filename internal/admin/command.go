@@ -16,7 +16,7 @@ import (
 	caddycmd "github.com/caddyserver/caddy/v2/cmd"
 	"github.com/spf13/cobra"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 )
 
 // Exit codes, beside 0 for success.
@@ -154,7 +154,7 @@ func (s session) resume() (int, error) {
 func (s session) drain() (int, error) {
 	status, _, err := s.act(http.MethodPost, "drain", "")
 	wait := s.Duration("wait")
-	deadline, shown := time.Now().Add(wait), upstreams.Work{}
+	deadline, shown := time.Now().Add(wait), hosts.Work{}
 	for err == nil && status.Drained && !status.Idle() && time.Now().Before(deadline) {
 		if status.Work != shown {
 			shown = status.Work
@@ -171,7 +171,8 @@ func (s session) drain() (int, error) {
 	case status.Idle():
 		err = s.report(status, "drained")
 	default:
-		if err = s.report(status, "draining, with "+describeWork(status.Work)); err == nil && s.Changed("wait") {
+		err = s.report(status, "draining, with "+describeWork(status.Work))
+		if err == nil && s.Changed("wait") {
 			return exitTimedOut, fmt.Errorf("%s is still draining after %v", status.Upstream, wait)
 		}
 	}
@@ -186,6 +187,6 @@ func (s session) report(status drainStatus, state string) error {
 	return err
 }
 
-func describeWork(w upstreams.Work) string {
+func describeWork(w hosts.Work) string {
 	return fmt.Sprintf("%d in flight and %d streaming", w.InFlight, w.Streams)
 }

@@ -12,7 +12,7 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 )
 
 const (
@@ -27,7 +27,7 @@ type drainStatus struct {
 	Pools    []string `json:"pools"`
 	// Drained is true if it is drained or draining in each of them.
 	Drained bool `json:"drained"`
-	upstreams.Work
+	hosts.Work
 	Error string `json:"error,omitempty"`
 }
 
@@ -44,7 +44,7 @@ func findTarget(r *http.Request) (target, error) {
 		return t, apiError(http.StatusBadRequest, `parameter "upstream" is missing: expected an address`)
 	}
 	pools, err := poolsIn(r)
-	t.pools = slices.DeleteFunc(slices.Clone(pools), func(p Pool) bool { return p.Hosts(t.address) == nil })
+	t.pools = slices.DeleteFunc(slices.Clone(pools), func(p Pool) bool { return p.Hosts.At(t.address) == nil })
 	return t, err
 }
 
@@ -52,11 +52,13 @@ func findTarget(r *http.Request) (target, error) {
 func parseAction(r *http.Request) (t target, wait time.Duration, err error) {
 	wait = -1
 	if r.URL.Query().Has("wait") {
-		if wait, err = caddy.ParseDuration(r.URL.Query().Get("wait")); err != nil || wait < 0 {
+		wait, err = caddy.ParseDuration(r.URL.Query().Get("wait"))
+		if err != nil || wait < 0 {
 			return t, 0, apiError(http.StatusBadRequest, `parameter "wait": expected a duration such as 30s`)
 		}
 	}
-	if t, err = findTarget(r); err == nil && len(t.pools) == 0 {
+	t, err = findTarget(r)
+	if err == nil && len(t.pools) == 0 {
 		err = apiError(http.StatusNotFound, "unknown upstream %q", t.address)
 	}
 	return t, wait, err
@@ -65,7 +67,7 @@ func parseAction(r *http.Request) (t target, wait time.Duration, err error) {
 func (t target) status() drainStatus {
 	status := drainStatus{Upstream: t.address, Pools: []string{}, Drained: true}
 	for _, p := range t.pools {
-		work, drained := p.Work(t.address)
+		work, drained := p.Hosts.Work(t.address)
 		status.Pools, status.Drained = append(status.Pools, p.Name), status.Drained && drained
 		status.Add(work)
 	}
@@ -92,7 +94,7 @@ func drain(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	for _, p := range t.pools {
-		p.Drain(t.address, r.PathValue("pool") == "")
+		p.Hosts.Drain(t.address, r.PathValue("pool") == "")
 	}
 	// The pools found now go on counting their work, whatever a reload does meanwhile.
 	ctx, cancel := context.WithTimeout(r.Context(), wait)
@@ -121,10 +123,11 @@ func resume(w http.ResponseWriter, r *http.Request) error {
 	var reason error
 	for wait >= 0 {
 		checked, failure := t.pools, t.verify(ctx)
-		if t, _, err = parseAction(r); err != nil { // a reload may have changed the pools and their checks
+		t, _, err = parseAction(r)
+		if err != nil { // a reload may have changed the pools and their checks
 			return err
 		}
-		if slices.ContainsFunc(t.pools, func(p Pool) bool { return p.DrainedSince(t.address, begun) }) {
+		if slices.ContainsFunc(t.pools, func(p Pool) bool { return p.Hosts.DrainedSince(t.address, begun) }) {
 			return t.fail(w, http.StatusConflict, "drained again while it was being checked")
 		}
 		if failure == nil && slices.EqualFunc(checked, t.pools, func(a, b Pool) bool { return a.Checks == b.Checks }) {
@@ -138,7 +141,7 @@ func resume(w http.ResponseWriter, r *http.Request) error {
 		}
 	}
 	for _, p := range t.pools {
-		p.Resume(t.address, wait >= 0)
+		p.Hosts.Resume(t.address, wait >= 0)
 	}
 	return respond(w, http.StatusOK, t.status())
 }
@@ -148,7 +151,7 @@ func (t target) verify(ctx context.Context) error {
 	var checks errgroup.Group
 	checks.SetLimit(parallelChecks)
 	for _, p := range t.pools {
-		for _, host := range p.Hosts(t.address) {
+		for _, host := range p.Hosts.At(t.address) {
 			checks.Go(func() error { return p.Probes.Verify(ctx, p.Client, host) })
 		}
 	}

@@ -3,8 +3,8 @@ package admin
 import (
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/retries"
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/replay"
 )
 
 var descriptions []*prometheus.Desc
@@ -46,7 +46,7 @@ func (Metrics) Describe(out chan<- *prometheus.Desc) {
 // Collect implements prometheus.Collector.
 func (Metrics) Collect(ch chan<- prometheus.Metric) {
 	out := samples(ch)
-	out.gauge(recordedDesc, int(retries.Recorded()))
+	out.gauge(recordedDesc, int(replay.Recorded()))
 	for _, p := range allPools() {
 		s := p.status()
 		out.counter(requestsDesc, s.Requests, s.Name)
@@ -64,7 +64,7 @@ func (Metrics) Collect(ch chan<- prometheus.Metric) {
 }
 
 // Upstreams yields each of the pool's upstreams once, though several backends may list it.
-func (s Status) Upstreams(yield func(upstreams.UpstreamStatus) bool) {
+func (s Status) Upstreams(yield func(hosts.Status) bool) {
 	seen := make(map[string]bool)
 	for _, b := range s.Backends {
 		for _, u := range b.Upstreams {
@@ -78,18 +78,19 @@ func (s Status) Upstreams(yield func(upstreams.UpstreamStatus) bool) {
 
 type samples chan<- prometheus.Metric
 
-func (out samples) upstream(pool string, u upstreams.UpstreamStatus) {
+func (out samples) upstream(pool string, u hosts.Status) {
 	out.counters(attemptsDesc, u.Outcomes, pool, u.Address)
 	out.gauge(inFlightDesc, u.InFlight, pool, u.Address)
 	out.gauge(streamsDesc, u.Streams, pool, u.Address)
-	for _, state := range upstreams.States {
+	for _, state := range hosts.States {
 		out.flag(stateDesc, state == u.State, pool, u.Address, string(state))
 	}
 	var total uint64
 	buckets := make(map[float64]uint64)
 	for i, count := range u.Latency {
-		if total += count; i < len(upstreams.LatencyBounds) {
-			buckets[upstreams.LatencyBounds[i]] = total
+		total += count
+		if i < len(hosts.LatencyBounds) {
+			buckets[hosts.LatencyBounds[i]] = total
 		}
 	}
 	out.send(prometheus.NewConstHistogram(latencyDesc, total, u.LatencySum.Seconds(), buckets, pool, u.Address))

@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"math/rand/v2"
 	"net/http"
 	"sync"
 	"time"
@@ -9,7 +10,8 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wire"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/replay"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/retries"
 )
 
@@ -26,21 +28,20 @@ const (
 // Garbage is most of what a request costs, so the plainest ones are recycled.
 type exchange struct {
 	*Proxy
-	w     http.ResponseWriter
-	in    *http.Request
-	repl  *caddy.Replacer
-	facts *facts
+	w            http.ResponseWriter
+	in           *http.Request
+	repl         *caddy.Replacer
+	placeholders *placeholders
 
 	out       http.Request
 	values    [4]string // of the headers that every request gets
-	body      *retries.Body
+	body      *replay.Body
 	smallBody []byte          // room for it
 	uploaded  <-chan struct{} // nil unless the upload can outlast the response
-	upgrade   bool
-	connected bool // a WebSocket by extended CONNECT
+	connected bool            // a WebSocket by extended CONNECT
 
 	run   retries.Run
-	trip  wire.Trip
+	trip  *transport.Trip // for the first attempt
 	final *retries.Attempt
 
 	followsProxy bool // another proxy, such as forward_auth, has set placeholders
@@ -49,26 +50,26 @@ type exchange struct {
 }
 
 var exchanges = sync.Pool{New: func() any {
-	return &exchange{out: http.Request{Header: make(http.Header)}}
+	return &exchange{out: http.Request{Header: make(http.Header)}, trip: new(transport.Trip)}
 }}
 
 // ServeHTTP proxies one request.
 func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
-	p.Client.Hold()
+	p.Client.Retain()
 	x := exchanges.Get().(*exchange)
 	x.Proxy, x.w, x.in, x.repl = p, w, r, r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer)
-	x.facts = &facts{run: &x.run}
+	x.placeholders = &placeholders{run: &x.run}
 	defer x.close()
 	failure := x.prepare()
 	run := &x.run
 	run.Policy, run.History, run.Pool, run.Sender = p.Retries, p.History, p.Pool, x
-	run.Request, run.Body, run.Upgrade = &x.out, x.body, x.upgrade
-	x.facts.start = time.Now()
+	run.Request, run.Body, run.Seed = &x.out, x.body, rand.Uint64()
+	x.placeholders.start = time.Now()
 	x.providePlaceholders()
 	if failure == nil {
-		x.final, failure = run.Do(r.Context(), x.facts.start)
+		x.final, failure = run.Do(r.Context(), x.placeholders.start)
 	}
-	x.focusOnResult()
+	x.describeResult()
 	x.logAttempts()
 	if failure != nil {
 		return x.fail(failure, nil)
@@ -79,7 +80,7 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 func (x *exchange) close() {
 	x.run.Close()
 	client := x.Client
-	x.facts.duration = time.Since(x.facts.start)
+	x.placeholders.duration = time.Since(x.placeholders.start)
 	switch {
 	case x.body == nil:
 	case x.final == nil: // the error routes may still want the body
@@ -104,12 +105,13 @@ func (x *exchange) recycle() {
 	if !ok {
 		return
 	}
-	if x.facts.run = nil; rawHeader != "" {
-		x.facts.header, x.facts.rawHeader = nil, rawHeader
+	x.placeholders.run = nil
+	if rawHeader != "" {
+		x.placeholders.header, x.placeholders.rawHeader = nil, rawHeader
 	}
-	header, trip := x.out.Header, &x.trip
+	header := x.out.Header
 	clear(header)
-	*x = exchange{out: http.Request{Header: header}, trip: wire.Trip{Spare: trip.Spare}, smallBody: x.smallBody}
+	*x = exchange{out: http.Request{Header: header}, trip: x.trip, smallBody: x.smallBody}
 	exchanges.Put(x)
 }
 
@@ -140,7 +142,7 @@ func (x *exchange) fail(failure *outcome.Error, upstream http.Header) error {
 	// A fallback's response is no error of ours, and reverse_proxy would not remove the header.
 	if !x.errorRoutesHave("reverse_proxy") {
 		x.w.Header().Set("Proxy-Status", proxyStatus(x.Stock.ProxyStatusName, failure.Type, upstream))
-		x.facts.setProxyStatus = true
+		x.placeholders.setProxyStatus = true
 	}
 	return caddyhttp.Error(failure.Status(x.ErrorStatus), failure) // a status inside the error, such as request_body's 413, stands
 }

@@ -35,7 +35,8 @@ func (f *flusher) Write(p []byte) (int, error) {
 	defer f.mu.Unlock()
 	n, err := f.w.Write(p)
 	waiting := f.pending
-	if f.pending = true; f.interval < 0 {
+	f.pending = true
+	if f.interval < 0 {
 		f.flush()
 	} else if !waiting {
 		f.timer.Reset(f.interval)

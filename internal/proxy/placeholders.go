@@ -9,7 +9,7 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wire"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/http1"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/retries"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
@@ -19,21 +19,21 @@ const (
 	upstreamPrefix = stockPrefix + "upstream."
 	attemptsKey    = "http.resilient_proxy.attempts"
 
-	// factsKey lets a later handler of the same request find the latest facts.
-	factsKey = "http.resilient_proxy.facts"
+	// placeholdersKey lets a later handler of the same request find the latest placeholders.
+	placeholdersKey = "http.resilient_proxy.placeholders"
 )
 
-// facts answers a request's placeholders, and works out none until it is read.
+// placeholders is what a request's placeholders stand for, and works out none until it is read.
 // Access logs and error routes read it after its exchange has been recycled.
-type facts struct {
-	run       *retries.Run // nil once recycled, which only follows a single good attempt
-	successor *facts       // of a later handler of the same request
+type placeholders struct {
+	run       *retries.Run  // nil once recycled, which only follows a single good attempt
+	successor *placeholders // of a later handler of the same request
 	start     time.Time
 	duration  time.Duration // once the handler is done
 
 	setProxyStatus bool
 
-	// The attempt in focus.
+	// The latest attempt.
 	lease      *upstreams.Lease
 	took       time.Duration
 	delivered  bool
@@ -44,39 +44,39 @@ type facts struct {
 	rawHeader  string // instead, once header has been recycled
 }
 
-// String makes factsKey print as nothing, should a config name it.
-func (*facts) String() string { return "" }
+// String makes placeholdersKey print as nothing, should a config name it.
+func (*placeholders) String() string { return "" }
 
-// providePlaceholders adds the exchange's facts to the replacer.
+// providePlaceholders adds the exchange's placeholders to the replacer.
 // The first provider there wins, so a later one chains itself to it.
 func (x *exchange) providePlaceholders() {
 	_, x.followsProxy = x.repl.Get(upstreamPrefix + "host")
-	found, _ := x.repl.Get(factsKey)
-	earlier, ok := found.(*facts)
+	found, _ := x.repl.Get(placeholdersKey)
+	earlier, ok := found.(*placeholders)
 	if !ok {
-		x.repl.Map(x.facts.placeholder)
+		x.repl.Map(x.placeholders.get)
 		return
 	}
-	earlier.successor = x.facts
+	earlier.successor = x.placeholders
 	if earlier.setProxyStatus { // we are its fallback
 		delete(x.w.Header(), "Proxy-Status")
 	}
 }
 
-// focusOnNew makes the upstream's placeholders describe an attempt that is about to start.
+// describeStart makes the upstream's placeholders describe an attempt that is about to start.
 // Those of a response stay an earlier proxy's until the last attempt, so each sees what the first saw.
-func (x *exchange) focusOnNew(a *retries.Attempt) {
-	x.facts.lease = a.Lease
+func (x *exchange) describeStart(a *retries.Attempt) {
+	x.placeholders.lease = a.Lease
 	x.override("upstream.address", "upstream.host", "upstream.port", "upstream.requests", "upstream.max_requests", "upstream.fails")
 }
 
-// focusOnResult makes the placeholders describe the attempt that ended the request.
-func (x *exchange) focusOnResult() {
+// describeResult makes the placeholders describe the attempt that ended the request.
+func (x *exchange) describeResult() {
 	if x.final != nil {
-		x.facts.describe(x.final)
+		x.placeholders.describe(x.final)
 		x.override("")
 	} else if last := x.run.Last(); last != nil {
-		x.facts.describe(last)
+		x.placeholders.describe(last)
 		x.override("retries", "duration")
 	}
 }
@@ -90,20 +90,20 @@ func (x *exchange) override(prefixes ...string) {
 	}
 }
 
-func (f *facts) describe(a *retries.Attempt) {
-	f.lease, f.took, f.faulted = a.Lease, a.Took, a.Err != nil && a.Err.Retryable()
+func (p *placeholders) describe(a *retries.Attempt) {
+	p.lease, p.took, p.faulted = a.Lease, a.Took, a.Err != nil && a.Err.Retryable()
 	if res := a.Response; res != nil {
-		f.status, f.statusText, f.header = res.StatusCode, res.Status, res.Header
+		p.status, p.statusText, p.header = res.StatusCode, res.Status, res.Header
 	}
 }
 
 // Describe implements retries.Sender, with a replacer of the attempt's own.
 func (x *exchange) Describe(a *retries.Attempt) *http.Request {
-	f, repl := &facts{run: &x.run, start: x.facts.start}, caddy.NewEmptyReplacer()
-	f.describe(a)
-	repl.Map(f.placeholder)
+	p, repl := &placeholders{run: &x.run, start: x.placeholders.start}, caddy.NewEmptyReplacer()
+	p.describe(a)
+	repl.Map(p.get)
 	repl.Map(func(key string) (any, bool) {
-		if f.status != 0 && strings.HasPrefix(key, stockPrefix) {
+		if p.status != 0 && strings.HasPrefix(key, stockPrefix) {
 			return nil, false
 		}
 		return x.repl.Get(key)
@@ -111,79 +111,79 @@ func (x *exchange) Describe(a *retries.Attempt) *http.Request {
 	return a.Request.WithContext(context.WithValue(a.Request.Context(), caddy.ReplacerCtxKey, repl))
 }
 
-func (f *facts) placeholder(key string) (any, bool) {
+func (p *placeholders) get(key string) (any, bool) {
 	name, isStock := strings.CutPrefix(key, stockPrefix)
-	if !isStock && key != attemptsKey && key != factsKey {
+	if !isStock && key != attemptsKey && key != placeholdersKey {
 		return nil, false
 	}
-	if next := f.successor; next != nil {
+	if next := p.successor; next != nil {
 		// As in stock, an earlier response's placeholders last until there is a new one.
-		if value, ok := next.placeholder(key); ok || next.status != 0 {
+		if value, ok := next.get(key); ok || next.status != 0 {
 			return value, ok
 		}
 	}
 	switch {
-	case key == factsKey:
-		return f, true
-	case key == attemptsKey && f.run == nil:
-		return retries.Describe(f.lease, strconv.Itoa(f.status), f.took), true
+	case key == placeholdersKey:
+		return p, true
+	case key == attemptsKey && p.run == nil:
+		return retries.Describe(p.lease, strconv.Itoa(p.status), p.took), true
 	case key == attemptsKey:
-		return f.run.String(), true
-	case name == "retries" && f.run == nil:
+		return p.run.String(), true
+	case name == "retries" && p.run == nil:
 		return 0, true
 	case name == "retries":
-		return f.run.Retries(), true
+		return p.run.Retries(), true
 	case name != "duration" && name != "duration_ms":
-		return f.attemptPlaceholder(key, name)
-	case f.duration == 0:
-		return durationPlaceholder(name, time.Since(f.start))
+		return p.attemptPlaceholder(key, name)
+	case p.duration == 0:
+		return durationPlaceholder(name, time.Since(p.start))
 	}
-	return durationPlaceholder(name, f.duration)
+	return durationPlaceholder(name, p.duration)
 }
 
-func (f *facts) attemptPlaceholder(key, name string) (any, bool) {
-	if f.lease == nil {
+func (p *placeholders) attemptPlaceholder(key, name string) (any, bool) {
+	if p.lease == nil {
 		return nil, false
 	}
-	if value, ok := f.lease.Host.Endpoint.Placeholder(key); ok {
+	if value, ok := p.lease.Host.Endpoint.Placeholder(key); ok {
 		return value, true
 	}
 	switch {
 	case name == "upstream.requests":
-		return f.lease.Requests, true
+		return p.lease.Requests, true
 	case name == "upstream.max_requests":
-		return f.lease.MaxRequests, true
+		return p.lease.MaxRequests, true
 	case name == "upstream.fails":
-		return f.lease.Fails, true
-	case f.faulted && name == "is_transport_error":
+		return p.lease.Fails, true
+	case p.faulted && name == "is_transport_error":
 		return true, true
-	case f.status != 0:
-		return f.responsePlaceholder(name)
+	case p.status != 0:
+		return p.responsePlaceholder(name)
 	}
 	return nil, false
 }
 
-func (f *facts) responsePlaceholder(name string) (any, bool) {
+func (p *placeholders) responsePlaceholder(name string) (any, bool) {
 	switch name {
 	case "status_code":
-		return f.status, true
+		return p.status, true
 	case "status_text":
-		return f.statusText, true
+		return p.statusText, true
 	case "upstream.latency", "upstream.latency_ms":
-		return durationPlaceholder(name, f.took)
+		return durationPlaceholder(name, p.took)
 	case "upstream.duration", "upstream.duration_ms":
-		if f.delivered && f.duration > 0 {
-			return durationPlaceholder(name, f.duration-f.lease.Start.Sub(f.start))
+		if p.delivered && p.duration > 0 {
+			return durationPlaceholder(name, p.duration-p.lease.Start.Sub(p.start))
 		}
 	}
 	field, isHeader := strings.CutPrefix(name, "header.")
 	if !isHeader {
 		return nil, false
 	}
-	if f.header == nil {
-		f.header = wire.ParseFields(f.rawHeader)
+	if p.header == nil {
+		p.header = http1.ParseFields(p.rawHeader)
 	}
-	if values, ok := f.header[field]; ok {
+	if values, ok := p.header[field]; ok {
 		return strings.Join(values, ","), true
 	}
 	return nil, false

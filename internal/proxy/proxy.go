@@ -14,7 +14,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wire"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/retries"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
@@ -23,7 +23,7 @@ import (
 type Proxy struct {
 	// Stock holds the options that are reverse_proxy's own. Its methods are not used.
 	Stock       *reverseproxy.Handler
-	Client      *wire.Client
+	Client      *transport.Client
 	Retries     *retries.Policy
 	ErrorStatus map[outcome.Type]int
 	Logger      *zap.Logger

@@ -7,7 +7,7 @@ import (
 	"io"
 	"sync"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wire"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/http1"
 )
 
 // relay is one direction of a tunnel. For a WebSocket it follows the framing,
@@ -29,12 +29,12 @@ func (r *relay) run(bufferSize int) error {
 	if bufferSize > 0 {
 		_, readErr = io.CopyBuffer(r, struct{ io.Reader }{r.src}, make([]byte, bufferSize))
 	} else {
-		readErr, writeErr = wire.Copy(r, r.src, -1)
+		readErr, writeErr = http1.Copy(r, r.src, -1)
 	}
 	if err := cmp.Or(readErr, writeErr); err != nil {
 		return err
 	}
-	return wire.CloseWrite(r.dst)
+	return http1.CloseWrite(r.dst)
 }
 
 func (r *relay) Write(p []byte) (int, error) {
@@ -61,7 +61,8 @@ func (r *relay) goAway() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	sends := r.tracksFrames && !r.stopped && r.frames.between()
-	if r.stopped = true; !sends {
+	r.stopped = true
+	if !sends {
 		return
 	}
 	frame := []byte{0x88, 2, 1001 >> 8, 1001 & 0xff}

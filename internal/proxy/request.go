@@ -12,8 +12,9 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"golang.org/x/net/http/httpguts"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/http1"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wire"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/retries"
 )
 
@@ -52,7 +53,7 @@ func (x *exchange) prepareHeader(header http.Header) {
 	if httpguts.HeaderValuesContainsToken(in.Header["Te"], "trailers") {
 		header["Te"] = []string{"trailers"}
 	}
-	upgrade := wire.UpgradeType(in.Header)
+	upgrade := http1.UpgradeType(in.Header)
 	if in.Method == http.MethodConnect && (in.ProtoMajor == 2 && in.Header.Get(":protocol") == "websocket" || in.ProtoMajor == 3 && in.Proto == "websocket") {
 		var key [16]byte
 		_, _ = rand.Read(key[:]) // never fails
@@ -60,7 +61,8 @@ func (x *exchange) prepareHeader(header http.Header) {
 		header["Sec-Websocket-Key"] = []string{base64.StdEncoding.EncodeToString(key[:])}
 		x.connected, x.out.Method, upgrade = true, http.MethodGet, "websocket"
 	}
-	if x.upgrade = upgrade != ""; x.upgrade {
+	if upgrade != "" {
+		x.run.Upgrade = true
 		header["Connection"], header["Upgrade"] = []string{"Upgrade"}, []string{upgrade}
 	}
 	if in.TLS != nil && !in.TLS.HandshakeComplete {
@@ -79,7 +81,7 @@ func finishHeader(header http.Header) {
 	if _, ok := header["User-Agent"]; !ok {
 		header["User-Agent"] = []string{""} // or net/http would send its own
 	}
-	if wire.UpgradeType(header) != "" {
+	if http1.UpgradeType(header) != "" {
 		spellWebSocketHeaders(header)
 	}
 }
@@ -141,7 +143,7 @@ func expectsContinue(r *http.Request) bool {
 
 // Prepare implements retries.Sender. It applies header_up afresh for each attempt.
 func (x *exchange) Prepare(a *retries.Attempt) (retries.Trip, *outcome.Error) {
-	x.focusOnNew(a)
+	x.describeStart(a)
 	a.Request = &x.out
 	if len(x.requestOps) > 0 {
 		a.Request = new(x.out)
@@ -154,15 +156,15 @@ func (x *exchange) Prepare(a *retries.Attempt) (retries.Trip, *outcome.Error) {
 			return nil, refuseIncremental()
 		}
 	}
-	if err := wire.Validate(a.Request); err != nil {
+	if err := http1.Validate(a.Request); err != nil {
 		return nil, outcome.Invalid(err)
 	}
-	trip := &x.trip
+	trip := x.trip
 	if trip.Client != nil {
-		trip = new(wire.Trip)
+		trip = new(transport.Trip)
 	}
 	trip.Client, trip.Endpoint, trip.Request, trip.Fresh, trip.Interim = x.Client, a.Lease.Host.Endpoint, a.Request, a.Fresh, x
-	trip.Patient = x.Retries.Timeout == 0 && x.Retries.Hedge == nil
+	trip.LazyCancel = x.Retries.Timeout == 0 && x.Retries.Hedge == nil
 	if x.body != nil {
 		trip.Body = x.body
 	}

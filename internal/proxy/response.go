@@ -14,11 +14,11 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"go.uber.org/zap"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/http1"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wire"
 )
 
-// WriteInterim implements wire.InterimWriter.
+// WriteInterim implements http1.InterimWriter.
 func (x *exchange) WriteInterim(status int, header http.Header) {
 	// Go's server sends a 100 of its own at the first read of the body, from the
 	// reading goroutine. The upstream's would be a second, and a hint could collide with it.
@@ -44,7 +44,7 @@ func (x *exchange) WriteInterim(status int, header http.Header) {
 // respond gives the final response to the client, or to a handle_response route.
 func (x *exchange) respond(next caddyhttp.Handler) error {
 	res := x.final.Response
-	x.uploaded = wire.Uploaded(res)
+	x.uploaded = http1.Uploaded(res)
 	x.run.SetAffinity(x.final, x.w)
 	if res.StatusCode != http.StatusSwitchingProtocols {
 		x.closeIfUploading()
@@ -129,7 +129,7 @@ func (x *exchange) deliver(w http.ResponseWriter, status int) error {
 			addValues(ours, http.TrailerPrefix+name, values)
 		}
 	}
-	x.facts.delivered = true
+	x.placeholders.delivered = true
 	return nil
 }
 
@@ -179,7 +179,7 @@ func (x *exchange) copyBody(w http.ResponseWriter, flushInterval time.Duration) 
 	if x.Stock.VerboseLogs {
 		dst = loggedWriter{dst, x.Logger}
 	}
-	readErr, writeErr := wire.Copy(dst, res.Body, res.ContentLength)
+	readErr, writeErr := http1.Copy(dst, res.Body, res.ContentLength)
 	stop()
 	switch {
 	case readErr == nil && (writeErr == nil || errors.Is(writeErr, http.ErrBodyNotAllowed)): // as after replace_status 204

@@ -43,7 +43,8 @@ func (x *exchange) deliverAs(w http.ResponseWriter, status caddyhttp.WeakString)
 	code := 0
 	if status != "" {
 		var err error
-		if code, err = strconv.Atoi(x.repl.ReplaceAll(status.String(), "")); err != nil {
+		code, err = strconv.Atoi(x.repl.ReplaceAll(status.String(), ""))
+		if err != nil {
 			return caddyhttp.Error(http.StatusInternalServerError, err)
 		}
 	}

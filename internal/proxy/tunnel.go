@@ -10,7 +10,7 @@ import (
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wire"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/http1"
 )
 
 // How long a close frame may take, before the connection is closed without one.
@@ -19,12 +19,12 @@ const goAwayTimeout = time.Second
 // tunnel relays an upgraded connection until either side, a drain, a reload or stream_timeout ends it.
 func (x *exchange) tunnel(w http.ResponseWriter) error {
 	res := x.final.Response
-	upstream := res.Body.(io.ReadWriteCloser) // wire has checked
+	upstream := res.Body.(io.ReadWriteCloser) // the transport has checked
 	client, early, err := x.acceptUpgrade(w)
 	if err != nil {
 		return caddyhttp.Error(http.StatusInternalServerError, fmt.Errorf("switching protocols: %w", err))
 	}
-	isWebSocket := wire.UpgradeType(res.Header) == "websocket"
+	isWebSocket := http1.UpgradeType(res.Header) == "websocket"
 	toClient := &relay{dst: client, src: upstream, tracksFrames: isWebSocket}
 	toUpstream := &relay{dst: upstream, src: io.MultiReader(bytes.NewReader(early), client), tracksFrames: isWebSocket, masks: true}
 	closeBoth := sync.OnceFunc(func() {

@@ -1,0 +1,195 @@
+package resilientproxy
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyevents"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+	"go.uber.org/zap"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/healthcheck"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/balance"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/proxy"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/retries"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
+)
+
+// handlerState is the running form of a handler, and of any that are identical to it.
+type handlerState struct {
+	config     string   // the handler's JSON
+	origins    []string // the addresses and names that its upstreams come from
+	namedAfter string   // the upstream that an unnamed pool is named after
+	pool       upstreams.Config
+	proxy      proxy.Proxy
+	probes     healthcheck.Probes
+
+	ctx    caddy.Context
+	events *caddyevents.App
+
+	shared     *sharedState
+	stopRounds context.CancelFunc
+}
+
+// sharedState is what a handler hands on to its successor, beside its pool's hosts.
+type sharedState struct {
+	history     *retries.History
+	probing     context.Context // ends when the last handler to share it closes
+	stopProbing context.CancelFunc
+}
+
+func (s *handlerState) provision(ctx caddy.Context, h *Handler) (err error) {
+	stock := (*reverseproxy.Handler)(&h.Stock)
+	lb := cmp.Or(h.LoadBalancing, new(LoadBalancing))
+	health := cmp.Or(h.HealthChecks, new(healthcheck.Config))
+	s.ctx = ctx
+	s.proxy = proxy.Proxy{Stock: stock, ErrorStatus: h.ErrorStatus, Logger: ctx.Logger()}
+	s.proxy.Client, err = transport.NewClient(ctx, stock)
+	if err != nil {
+		return fmt.Errorf("transport: %w", err)
+	}
+	s.probes, err = health.Provision(ctx, s.proxy.Client)
+	if err != nil {
+		return err
+	}
+	if health.Idle() {
+		s.proxy.Logger.Warn("the health_* options have no effect without health_check, health_uri or health_port")
+	}
+	if err := s.provisionPool(ctx, h, lb, health); err != nil {
+		return err
+	}
+	if err := s.provisionRetries(ctx, h, lb, health); err != nil {
+		return err
+	}
+	return s.proxy.Provision(ctx)
+}
+
+func (s *handlerState) provisionPool(ctx caddy.Context, h *Handler, lb *LoadBalancing, health *healthcheck.Config) (err error) {
+	s.pool = upstreams.Config{
+		Name:      h.Name,
+		Named:     h.Name != "",
+		Backends:  h.allBackends(),
+		Failover:  *cmp.Or(h.Failover, new(upstreams.Failover)),
+		FailOpen:  h.FailOpen,
+		Client:    s.proxy.Client,
+		Logger:    s.proxy.Logger,
+		SlowStart: time.Duration(h.SlowStart),
+		Rules: hosts.Rules{
+			EjectUnreachable: h.OutlierEjection == nil || *h.OutlierEjection,
+			StreamCloseDelay: time.Duration(h.StreamCloseDelay),
+			Passive:          *cmp.Or(health.Passive, new(reverseproxy.PassiveHealthChecks)),
+			Checks:           s.probes.Checks(),
+			Notify:           s.announce,
+		},
+	}
+	for _, b := range s.pool.Backends {
+		if err := b.Provision(ctx, s.proxy.Client); err != nil {
+			return fmt.Errorf("backend %q: %w", b.Name, err)
+		}
+		s.origins = append(s.origins, b.Origins()...)
+	}
+	s.pool.Policy, err = balance.Load(ctx, lb.SelectionPolicyRaw)
+	if err != nil {
+		return fmt.Errorf("lb_policy: %w", err)
+	}
+	s.pool.EjectFaulty = s.pool.EjectUnreachable && !s.pool.Policy.Pinning()
+	if h.CBRaw != nil {
+		breaker, err := ctx.LoadModule(s.proxy.Stock, "CBRaw")
+		if err != nil {
+			return fmt.Errorf("circuit_breaker: %w", err)
+		}
+		s.pool.Breaker = breaker.(reverseproxy.CircuitBreaker)
+	}
+	return nil
+}
+
+func (s *handlerState) provisionRetries(ctx caddy.Context, h *Handler, lb *LoadBalancing, health *healthcheck.Config) error {
+	policy := &retries.Policy{
+		Config:         *cmp.Or(h.Retry, new(retries.Config)),
+		MaxRetries:     lb.Retries,
+		TryDuration:    time.Duration(lb.TryDuration),
+		TryInterval:    time.Duration(lb.TryInterval),
+		RequestBuffers: h.RequestBuffers,
+		Pinning:        s.pool.Policy.Pinning(),
+		ReadyHeader:    health.ObeysHeader(),
+		CanRace:        s.proxy.Client.CanRace(),
+		CanHedge:       !s.proxy.Client.IsFastCGI(),
+	}
+	if len(lb.RetryMatchRaw) > 0 {
+		sets, err := ctx.LoadModule(&lb.LoadBalancing, "RetryMatchRaw")
+		if err == nil {
+			err = policy.Match.FromInterface(sets)
+		}
+		if err != nil {
+			return fmt.Errorf("lb_retry_match: %w", err)
+		}
+	}
+	s.proxy.Retries = policy
+	return policy.Provision()
+}
+
+// bind gives the handler its state: its predecessor's, if it has one.
+func (s *handlerState) bind(predecessor *handlerState, snapshot hosts.Snapshot) {
+	var pool *upstreams.Pool
+	if predecessor != nil {
+		pool, s.shared = predecessor.proxy.Pool, predecessor.shared
+	} else {
+		s.shared = &sharedState{history: retries.NewHistory()}
+		s.shared.probing, s.shared.stopProbing = context.WithCancel(context.Background())
+	}
+	s.proxy.Pool, s.proxy.History = upstreams.NewPool(s.pool, pool, snapshot), s.shared.history
+}
+
+func (s *handlerState) activate() {
+	s.proxy.Pool.Activate()
+	var scheduling context.Context
+	scheduling, s.stopRounds = context.WithCancel(context.Background())
+	s.probes.Start(scheduling, s.shared.probing, s.proxy.Pool)
+}
+
+func (s *handlerState) deactivate() {
+	if s.stopRounds != nil {
+		s.stopRounds()
+	}
+}
+
+// close works on a handler in any state, even half provisioned.
+func (s *handlerState) close(closing *sync.WaitGroup) {
+	s.deactivate()
+	s.closePool(closing)
+	s.probes.Release()
+	if s.proxy.Client != nil {
+		s.proxy.Client.Release()
+	}
+}
+
+func (s *handlerState) closePool(closing *sync.WaitGroup) {
+	if s.proxy.Pool != nil && !s.proxy.Pool.Close(closing) {
+		s.shared.stopProbing()
+	}
+}
+
+// announce logs a change of state and emits it as an event.
+func (s *handlerState) announce(change hosts.Change) {
+	level, subject := zap.WarnLevel, "pool"
+	switch change.State {
+	case hosts.Healthy, hosts.Draining, hosts.Drained, hosts.NotReady, hosts.FailOpenEnded:
+		level = zap.InfoLevel
+	}
+	fields := []zap.Field{zap.String("pool", s.pool.Name), zap.String("state", string(change.State)), zap.String("reason", change.Reason)}
+	data := map[string]any{"pool": s.pool.Name, "reason": change.Reason}
+	if change.Address != "" {
+		subject = "upstream"
+		fields = append(fields, zap.String("upstream", change.Address), zap.String("previous", string(change.Previous)))
+		data["host"], data["previous"] = change.Address, string(change.Previous)
+	}
+	s.proxy.Logger.Log(level, subject+" state changed", fields...)
+	defer upstreams.LogPanic(s.proxy.Logger, "an event handler")
+	s.events.Emit(s.ctx, string(change.State), data)
+}

@@ -1,0 +1,87 @@
+package hosts
+
+import (
+	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/discovery"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
+)
+
+// Host is everything that a pool knows about one upstream address.
+// The registry's lock guards all but its first three fields.
+type Host struct {
+	Address    string
+	Endpoint   *transport.Endpoint
+	PerRequest bool // a request's placeholders named it
+
+	// Load counts its requests and streams, which is what max_requests limits.
+	Load int
+	// Wanted is true if a waiting request has found it full.
+	Wanted   bool
+	Name     discovery.NameStatus
+	Record   outlier.Record
+	Ejection outlier.Ejection
+
+	registry  *Registry
+	canonical string
+	listings  int  // by open pools
+	removed   bool // by a reload
+	streams   map[*Stream]struct{}
+
+	drain
+	verdicts     [2]verdict
+	pause        pause
+	passive      passiveFailures
+	warmingSince time.Time
+
+	stats *Stats
+	shown stateHistory
+	timer *time.Timer
+}
+
+// Eligibility is the one answer to whether an upstream may serve.
+type Eligibility uint8
+
+// Ejection is apart from these: it is a preference among those that may serve.
+const (
+	Passing  Eligibility = iota
+	Failing              // it fails a check, so only fail_open lets it serve
+	Awaited              // it has no first readiness result yet
+	Declines             // a deliberate no, which nothing overrides
+)
+
+// Eligibility says whether the host may serve.
+func (h *Host) Eligibility() Eligibility {
+	switch ready := h.verdicts[Readiness]; {
+	case ready.awaited && h.listings > 0 && !h.drained:
+		return Awaited
+	case h.drained || h.pause.active || ready.notReady || ready.awaited:
+		return Declines
+	case h.failedCheck() != "":
+		return Failing
+	}
+	return Passing
+}
+
+// failedCheck says which check the host fails, or "".
+func (h *Host) failedCheck() string {
+	for _, v := range h.verdicts {
+		if v.failure != "" {
+			return v.failure
+		}
+	}
+	if rule := &h.registry.rules.Passive; rule.FailDuration > 0 && h.PassiveFailures() >= max(rule.MaxFails, 1) {
+		return h.passive.reason
+	}
+	return ""
+}
+
+// Warmth is the part of its full share that slow start allows the host.
+func (h *Host) Warmth(slowStart time.Duration, now time.Time) float64 {
+	const least = 0.1
+	if h.warmingSince.IsZero() {
+		return 1
+	}
+	return min(1, least+(1-least)*float64(now.Sub(h.warmingSince))/float64(slowStart))
+}

@@ -1,0 +1,188 @@
+// Package hosts keeps what a pool has learned about each upstream address, and hands it on
+// through reloads: checks, drains, ejections, requests in flight and counters.
+//
+// One lock, the Registry's, guards its hosts and every pool that shares them. Methods
+// of Registry and Host need it held unless they say otherwise; those of Attempt and Stream take it.
+package hosts
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
+)
+
+// Rules are the options that bear on a host's state.
+type Rules struct {
+	Checks  [2]CheckConfig
+	Passive reverseproxy.PassiveHealthChecks
+	// EjectUnreachable and EjectFaulty allow each cause of ejection.
+	EjectUnreachable, EjectFaulty bool
+	StreamCloseDelay              time.Duration
+	// Notify is told of each change of state, in order, with no lock held.
+	Notify func(Change)
+}
+
+// Registry is the hosts of a pool, and of the pools that succeed it.
+type Registry struct {
+	sync.Mutex
+	// Version rises with each change that selection must see.
+	Version uint64
+	// Picks counts attempts.
+	Picks uint64
+	// Settled is true once the first round of readiness probes is over.
+	Settled bool
+
+	rules    Rules
+	observer Observer
+	hosts    map[string]*Host
+	typical  time.Duration // the latency of recent good responses
+
+	perRequestStats *Stats // shared by the hosts that requests name, to bound metric labels
+
+	changes    []Change // not yet announced
+	announcing bool
+}
+
+// Observer is the pools' side of a registry. It is called with the lock held.
+type Observer interface {
+	// HostsChanged follows any change that selection must see.
+	HostsChanged()
+	// HostFreed follows the end of a request or a stream at a host that is Wanted.
+	HostFreed(*Host)
+	// HostResumed says that a host's checks should be asked again.
+	HostResumed()
+}
+
+// NewRegistry returns a registry with no hosts.
+func NewRegistry(rules Rules, observer Observer) *Registry {
+	return &Registry{Version: 1, rules: rules, observer: observer, hosts: make(map[string]*Host)}
+}
+
+// SetRules applies a new config, and drops what that makes meaningless.
+func (r *Registry) SetRules(rules Rules, now time.Time) {
+	previous := r.rules
+	r.rules = rules
+	for _, h := range r.hosts {
+		for check, config := range rules.Checks {
+			if config.Fingerprint != previous.Checks[check].Fingerprint {
+				h.verdicts[check] = verdict{awaited: h.verdicts[check].awaited && config.Fingerprint != ""}
+			}
+		}
+		if h.pause.endsAtPass(now) && rules.Checks[Readiness].Fingerprint == "" {
+			h.pause.until = now.Add(defaultPause)
+		}
+		if cause := h.Ejection.Cause; !rules.EjectUnreachable || cause == outlier.Faulty && !rules.EjectFaulty {
+			h.Ejection = outlier.Ejection{}
+		}
+		h.restate(now)
+	}
+}
+
+// Host returns the host at an address. A new one starts from the snapshot,
+// and is not kept unless it is listed. checks are those of the pool that asks.
+func (r *Registry) Host(address string, perRequest bool, checks [2]CheckConfig, snapshot Snapshot) (*Host, error) {
+	if h := r.hosts[address]; h != nil {
+		return h, nil
+	}
+	endpoint, err := transport.NewEndpoint(address)
+	if err != nil {
+		return nil, err
+	}
+	endpoint.Pool.SetEnabled(false)
+	h := &Host{Address: address, Endpoint: endpoint, PerRequest: perRequest, registry: r, canonical: canonicalAddress(address), stats: new(Stats)}
+	if perRequest {
+		r.perRequestStats = cmp.Or(r.perRequestStats, h.stats)
+		h.stats = r.perRequestStats
+	} else {
+		h.verdicts[Readiness].awaited = checks[Readiness].Fingerprint != ""
+	}
+	h.shown.Since = time.Now()
+	if r.Picks > 0 {
+		h.warmingSince = h.shown.Since
+	}
+	snapshot.restore(h, checks)
+	h.shown.State, h.shown.Reason = h.state()
+	return h, nil
+}
+
+// List counts one more place that an open pool has for the host.
+func (h *Host) List() {
+	h.listings++
+	if h.listings > 1 {
+		return
+	}
+	if h.registry.hosts[h.Address] == h { // it had left, and its drain went with it
+		h.drain = drain{}
+		h.restate(time.Now())
+	}
+	h.registry.hosts[h.Address], h.removed = h, false
+	h.Endpoint.Pool.SetEnabled(!h.drained)
+}
+
+// Unlist undoes List. A host that is still at work stays, so that its limits apply.
+func (h *Host) Unlist() {
+	h.listings--
+	if h.listings > 0 {
+		return
+	}
+	h.Endpoint.Pool.SetEnabled(false)
+	if h.timer != nil {
+		h.timer.Stop()
+	}
+	h.forgetIfIdle()
+}
+
+func (h *Host) forgetIfIdle() {
+	if hosts := h.registry.hosts; h.listings == 0 && h.Load == 0 && hosts[h.Address] == h {
+		delete(hosts, h.Address)
+	}
+}
+
+// Remove closes the host's streams, unless some pool still lists it. closing tracks those that close at once.
+func (h *Host) Remove(delay time.Duration, closing *sync.WaitGroup) {
+	if h.listings == 0 {
+		h.removed = true
+		for s := range h.streams {
+			s.closeAfter(delay, closing)
+		}
+	}
+}
+
+// All lists the hosts that are listed or still at work.
+func (r *Registry) All() []*Host { return slices.Collect(maps.Values(r.hosts)) }
+
+// Changed makes selection look again, and gives waiting requests their turn.
+func (r *Registry) Changed() {
+	r.Version++
+	r.observer.HostsChanged()
+}
+
+// Announce passes a change to Notify, on another goroutine, since event handlers may block.
+func (r *Registry) Announce(change Change) {
+	r.changes = append(r.changes, change)
+	if r.announcing {
+		return
+	}
+	r.announcing = true
+	go func() {
+		r.Lock()
+		defer r.Unlock()
+		for len(r.changes) > 0 {
+			changes, notify := r.changes, r.rules.Notify
+			r.changes = nil
+			r.Unlock()
+			for _, change := range changes {
+				notify(change)
+			}
+			r.Lock()
+		}
+		r.announcing = false
+	}()
+}

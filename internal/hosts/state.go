@@ -1,0 +1,142 @@
+package hosts
+
+import (
+	"slices"
+	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
+)
+
+const keptChanges = 10
+
+// State is an upstream's state, or, for the last three, news of its pool.
+type State string
+
+// The states. Each is also the name of the event that announces it.
+const (
+	Healthy   State = "healthy"
+	Unhealthy State = "unhealthy"
+	NotReady  State = "not_ready"
+	Ejected   State = "ejected"
+	Draining  State = "draining"
+	Drained   State = "drained"
+
+	FailingOpen   State = "failing_open"
+	FailOpenEnded State = "fail_open_ended"
+	LookupFailed  State = "lookup_failed"
+)
+
+// States lists the states that an upstream can be in.
+var States = []State{Healthy, Unhealthy, NotReady, Ejected, Draining, Drained}
+
+// Change is a change of state.
+type Change struct {
+	At       time.Time `json:"at"`
+	State    State     `json:"state"`
+	Reason   string    `json:"reason,omitempty"`
+	Previous State     `json:"-"`
+	Address  string    `json:"-"` // "" for news of the pool
+}
+
+// state returns the state that everything known about the host adds up to, and the reason.
+func (h *Host) state() (State, string) {
+	switch failure := h.failedCheck(); {
+	case h.drained && h.Load > 0:
+		return Draining, "drain requested"
+	case h.drained:
+		return Drained, "drain requested"
+	case h.pause.active:
+		return NotReady, h.pause.reason
+	case h.verdicts[Readiness].notReady:
+		return NotReady, "ready_uri: status 503"
+	case failure != "":
+		return Unhealthy, failure
+	case h.verdicts[Readiness].awaited:
+		return NotReady, "waiting for the first readiness result"
+	case h.Ejection.Cause != outlier.None:
+		return Ejected, h.Ejection.Reason
+	}
+	return Healthy, ""
+}
+
+// review takes note of a change to h.
+func (h *Host) review(now time.Time) {
+	h.restate(now)
+	h.registry.Changed()
+}
+
+// restate applies what time has done to h, and records any change of state.
+func (h *Host) restate(now time.Time) {
+	h.passive.expiries = slices.DeleteFunc(h.passive.expiries, func(end time.Time) bool { return !now.Before(end) })
+	if !h.pause.until.IsZero() && !now.Before(h.pause.until) {
+		h.pause = pause{}
+	}
+	h.Ejection.Due = h.Ejection.Cause != outlier.None && !now.Before(h.Ejection.Until)
+	h.schedule(now)
+
+	state, reason := h.state()
+	shown := &h.shown
+	shown.Reason = reason
+	if state == shown.State {
+		return
+	}
+	if state == Healthy && h.registry.Picks > 0 {
+		h.warmingSince = now
+	}
+	change := Change{At: now, State: state, Reason: reason, Previous: shown.State, Address: h.Address}
+	shown.State, shown.Since = state, now
+	shown.Changes = append(shown.Changes[max(0, len(shown.Changes)+1-keptChanges):], change)
+	if h.listings > 0 && !h.PerRequest {
+		h.registry.Announce(change)
+	}
+}
+
+// schedule sets the timer for the next change that only takes time.
+func (h *Host) schedule(now time.Time) {
+	deadlines := []time.Time{h.pause.until, h.Ejection.Until}
+	if len(h.passive.expiries) > 0 {
+		deadlines = append(deadlines, h.passive.expiries[0])
+	}
+	deadlines = slices.DeleteFunc(deadlines, func(t time.Time) bool { return !t.After(now) })
+	if h.timer != nil {
+		h.timer.Stop()
+	}
+	if len(deadlines) == 0 || h.listings == 0 {
+		return
+	}
+	h.timer = time.AfterFunc(slices.MinFunc(deadlines, time.Time.Compare).Sub(now), func() {
+		h.registry.Lock()
+		defer h.registry.Unlock()
+		h.review(time.Now())
+	})
+}
+
+// Status is an upstream's state at one moment.
+type Status struct {
+	Address string `json:"address"`
+	stateHistory
+	Work
+	MaxRequests int `json:"max_requests,omitempty"`
+	Stats
+	Recent Recent `json:"recent"`
+}
+
+type stateHistory struct {
+	State   State     `json:"state"`
+	Reason  string    `json:"reason"`
+	Since   time.Time `json:"since"`
+	Changes []Change  `json:"changes,omitempty"`
+}
+
+// State is the host's state as last announced.
+func (h *Host) State() State { return h.shown.State }
+
+// Status reports the host's state. Those that requests name share one address and one set of counters.
+func (h *Host) Status(now time.Time) Status {
+	s := Status{Address: h.Address, stateHistory: h.shown, Work: h.Work(), Stats: h.stats.snapshot(), Recent: h.stats.recent(now)}
+	s.Changes = slices.Clone(s.Changes)
+	if h.PerRequest {
+		s.Address, s.stateHistory = "(per request)", stateHistory{State: Healthy, Since: s.Since}
+	}
+	return s
+}

@@ -1,0 +1,132 @@
+package http1
+
+import (
+	"bufio"
+	"cmp"
+	"crypto/tls"
+	"errors"
+	"io"
+	"math"
+	"net"
+	"net/http"
+	"os"
+	"sync/atomic"
+	"syscall"
+	"time"
+)
+
+const (
+	defaultBufferSize     = 4 << 10
+	defaultMaxHeaderBytes = 10 << 20
+	unlimited             = math.MaxInt64
+)
+
+var errHeaderTooLarge = errors.New("response header is larger than max_response_header")
+
+// Options are how a client uses its connections.
+type Options struct {
+	// Transport gives the settings that mean the same here as in net/http.
+	*http.Transport
+	// Key is equal for clients that can share idle connections.
+	Key string
+	// KeepSurplus keeps more idle connections than MaxIdleConnsPerHost, for a moment.
+	KeepSurplus bool
+}
+
+// Conn is an HTTP/1.1 connection. It has one owner at a time: an exchange,
+// or its pool. Only abort may be called by anyone else.
+type Conn struct {
+	socket  net.Conn
+	in      *bufio.Reader
+	out     *bufio.Writer
+	pool    *Pool
+	options *Options
+
+	idleSince time.Duration // from epoch
+	reused    bool
+
+	readLimit int64 // bytes that may still be read
+	readErr   error // sticky, since bufio drops an error that follows part of a line
+	wrote     bool  // any byte of this request has left
+	cause     atomic.Pointer[error]
+
+	canceler canceler
+	quiet    func() bool // reports whether the upstream has neither written nor closed
+}
+
+// NewConn takes over a socket to the pool's upstream.
+func (p *Pool) NewConn(socket net.Conn, options *Options) *Conn {
+	c := &Conn{socket: socket, pool: p, options: options, quiet: func() bool { return false }}
+	c.in = bufio.NewReaderSize(c, cmp.Or(options.ReadBufferSize, defaultBufferSize))
+	c.out = bufio.NewWriterSize(c, cmp.Or(options.WriteBufferSize, defaultBufferSize))
+	c.canceler.close = c.close
+	secure, isTLS := socket.(*tls.Conn)
+	if isTLS {
+		socket = secure.NetConn()
+	}
+	if s, ok := socket.(syscall.Conn); ok {
+		if raw, err := s.SyscallConn(); err == nil {
+			var quiet bool
+			peek := func(fd uintptr) { quiet = socketIsQuiet(fd) }
+			c.quiet = func() bool { return raw.Control(peek) == nil && quiet && (!isTLS || tlsBufferEmpty(secure)) }
+		}
+	}
+	return c
+}
+
+// tlsBufferEmpty reports whether a TLS connection has no bytes that it took from the socket and has not given us.
+func tlsBufferEmpty(secure *tls.Conn) bool {
+	_ = secure.SetReadDeadline(time.Unix(1, 0)) // if this fails, the connection is closed
+	var one [1]byte
+	_, err := secure.Read(one[:])
+	return errors.Is(err, os.ErrDeadlineExceeded) && secure.SetReadDeadline(time.Time{}) == nil
+}
+
+func (c *Conn) Read(p []byte) (int, error) {
+	if c.readErr == nil && c.readLimit <= 0 {
+		c.readErr = errHeaderTooLarge
+	}
+	if c.readErr != nil {
+		return 0, c.readErr
+	}
+	n, err := c.socket.Read(p[:min(int64(len(p)), c.readLimit)])
+	c.readLimit -= int64(n)
+	if cause := c.cause.Load(); cause != nil {
+		n, err = 0, *cause // what came since may be an answer to the abort itself
+	}
+	c.readErr = err
+	return n, err
+}
+
+func (c *Conn) Write(p []byte) (int, error) {
+	n, err := c.socket.Write(p)
+	if n > 0 && !c.wrote {
+		c.wrote = true
+	}
+	return n, err
+}
+
+func (c *Conn) close() { _ = c.socket.Close() }
+
+// abort closes the connection, and makes its reader report cause.
+func (c *Conn) abort(cause error) {
+	c.cause.CompareAndSwap(nil, &cause)
+	c.close()
+}
+
+// upgraded is a connection after a 101 response.
+type upgraded struct{ *Conn }
+
+func (u upgraded) Read(p []byte) (int, error) { return u.in.Read(p) }
+
+func (u upgraded) Close() error { return u.socket.Close() }
+
+func (u upgraded) CloseWrite() error { return CloseWrite(u.socket) }
+
+// CloseWrite ends the sending half of a connection that has halves.
+func CloseWrite(conn io.Writer) error {
+	if half, ok := conn.(interface{ CloseWrite() error }); ok {
+		return half.CloseWrite()
+	}
+	return errors.ErrUnsupported
+}

@@ -1,0 +1,67 @@
+package transport
+
+import (
+	"context"
+	"net/http"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/http1"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
+)
+
+func (t *Trip) doInline(ctx context.Context, gate func() bool) (*http.Response, *outcome.Error) {
+	c := t.conn
+	t.conn = nil
+	if c == nil && !t.Fresh {
+		c = t.Endpoint.Pool.Take(t.Client.options.Key)
+	}
+	if c == nil {
+		return t.doOnNewConn(ctx, gate)
+	}
+	res, err := t.exchange(ctx, c, gate)
+	if err == nil || !err.Stale && err.Class != outcome.Connect {
+		return res, err
+	}
+	t.Endpoint.Pool.NoteLost(c.IdleSince())
+	if err.Sent {
+		return nil, err
+	}
+	return t.doOnNewConn(ctx, gate)
+}
+
+func (t *Trip) doOnNewConn(ctx context.Context, gate func() bool) (*http.Response, *outcome.Error) {
+	socket, failure := t.Client.connect(ctx, t.Endpoint)
+	if failure != nil {
+		return nil, failure
+	}
+	defer t.Endpoint.Pool.AwaitAccept()()
+	if !t.Client.usesTLS(t.Endpoint) {
+		return t.exchange(ctx, t.Endpoint.Pool.NewConn(socket, &t.Client.options), gate)
+	}
+	traced := &tracedSocket{Conn: socket}
+	secure, err := t.Client.handshake(ctx, traced, t.Endpoint.Host, false)
+	if err != nil {
+		return nil, outcome.Handshake(err)
+	}
+	if secure.ConnectionState().NegotiatedProtocol != "h2" {
+		return t.exchange(ctx, t.Endpoint.Pool.NewConn(secure, &t.Client.options), gate)
+	}
+	// This connection goes to Caddy's transport, as does each later trip there.
+	t.Endpoint.http2With.Store(t.Client.id)
+	traced.closed = make(chan struct{})
+	t.handover.Store(secure)
+	defer func() {
+		if t.handover.Swap(nil) != nil { // the transport had one already
+			_ = secure.Close()
+		}
+	}()
+	return t.doTransport(ctx, gate)
+}
+
+func (t *Trip) exchange(ctx context.Context, c *http1.Conn, gate func() bool) (*http.Response, *outcome.Error) {
+	if ctx.Err() != nil || gate != nil && !gate() {
+		c.Release()
+		return nil, overtaken()
+	}
+	return t.Exchange.Do(ctx, c)
+}

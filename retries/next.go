@@ -1,0 +1,186 @@
+package retries
+
+import (
+	"context"
+	"net/http"
+	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
+)
+
+// resultOf reads an ended attempt, with the operator's matchers.
+func (r *Run) resultOf(a *Attempt) result {
+	verdict := r.verdictOf(a)
+	if verdict == noRetry {
+		return result{}
+	}
+	return result{
+		verdict: verdict, err: a.Err, delivered: a.delivered(), refused: a.refused,
+		safe: isSafe(a.Request.Method), consented: r.consents(a), body: r.Body.State(), elapsed: time.Since(r.start),
+	}
+}
+
+func (r *Run) verdictOf(a *Attempt) retryVerdict {
+	p, res := r.Policy, a.Response
+	switch {
+	case a.Err != nil && !a.Err.Retryable():
+		return noRetry
+	case a.Err != nil, a.refused:
+		return retryWanted
+	case res.StatusCode == http.StatusSwitchingProtocols:
+		return noRetry
+	case len(p.responseMatch) > 0 && matches(p.responseMatch, r.Sender.Describe(a)):
+		return retryConsented
+	case p.conditions.explicit:
+		if p.conditions.name(res) {
+			return retryWanted
+		}
+	case !p.Pinning && (res.StatusCode == http.StatusBadGateway || res.StatusCode == http.StatusServiceUnavailable):
+		return retryByDefault
+	}
+	return noRetry
+}
+
+// consents reports whether the request may run twice.
+func (r *Run) consents(a *Attempt) bool {
+	if len(r.Policy.Match) == 0 {
+		return isSafe(a.Request.Method)
+	}
+	return matches(r.Policy.Match, r.Sender.Describe(a))
+}
+
+// failsUpstream reports whether the upstream failed the request, in a way that counts towards leaving its priority.
+func (r result) failsUpstream() bool {
+	return r.verdict >= retryWanted && (r.err == nil || r.err.UpstreamFault())
+}
+
+// next carries out the decision on a. It returns the attempt that follows, or nil if a is the last.
+func (r *Run) next(ctx context.Context, a *Attempt) *Attempt {
+	result := r.resultOf(a)
+	if result.verdict == noRetry || ctx.Err() != nil {
+		return nil
+	}
+	decision := r.Policy.decide(r.progress, result)
+	if decision.resend {
+		if lease := r.resend(a, result); lease != nil {
+			return r.follow(a, lease, "stale_connection")
+		}
+	}
+	if decision.denied != "" {
+		return r.deny(decision.denied)
+	}
+	refund := func() {}
+	if result.delivered {
+		refund = r.History.spend(r.Policy)
+		if refund == nil {
+			return r.deny(deniedBudget)
+		}
+	}
+	r.untriedOnly = r.untriedOnly || result.verdict == retryByDefault
+	r.selection.MarkTried(a.Lease, result.failsUpstream())
+	lease, denied := r.findUpstream(ctx, a, result)
+	if lease == nil {
+		refund()
+		return r.deny(denied)
+	}
+	if result.delivered {
+		r.repeats++
+	}
+	return r.follow(a, lease, a.outcome())
+}
+
+// resend leases a's upstream again, unless the budget or a drain is in the way.
+func (r *Run) resend(a *Attempt, result result) *upstreams.Lease {
+	refund := func() {}
+	if !result.safe {
+		refund = r.History.spend(r.Policy)
+		if refund == nil {
+			return nil
+		}
+	}
+	lease := r.selection.Again(a.Lease)
+	if lease == nil {
+		refund()
+		return nil
+	}
+	r.resent = true
+	if result.safe {
+		r.freeResends++
+	}
+	return lease
+}
+
+// findUpstream leases an untried upstream at once, or else any after a wait.
+func (r *Run) findUpstream(ctx context.Context, a *Attempt, result result) (_ *upstreams.Lease, denied string) {
+	if a.Response != nil && !a.refused {
+		if wait := retryAfter(a.Response.Header); wait > time.Until(r.notBefore) {
+			r.notBefore = time.Now().Add(wait)
+		}
+	}
+	if lease, _ := r.acquire(ctx, time.Now(), time.Time{}); lease != nil {
+		return lease, ""
+	}
+	wait, denied := r.Policy.decideReturn(r.progress, result, time.Until(r.notBefore), r.selection.Random().Float64())
+	if denied != "" {
+		return nil, denied
+	}
+	r.setAside(a)
+	until := time.Now().Add(wait)
+	lease, err := r.acquire(ctx, time.Now(), until)
+	if lease == nil && ctx.Err() == nil && !time.Now().Before(until) {
+		r.returns++
+		r.selection.StartOver()
+		lease, err = r.acquire(ctx, time.Now(), r.waitUntil())
+	}
+	switch {
+	case lease != nil:
+		return lease, ""
+	case err.Type == outcome.ConnectionLimit:
+		r.limited = err
+		return nil, string(err.Type)
+	case err.Class == outcome.NoUpstream:
+		return nil, deniedNowhere
+	}
+	return nil, string(err.Class)
+}
+
+// follow ends a and begins the next attempt, unless the body has run past its record meanwhile.
+func (r *Run) follow(a *Attempt, lease *upstreams.Lease, cause string) *Attempt {
+	r.setAside(a)
+	if !r.Body.Rewind() {
+		lease.Release()
+		return r.deny(deniedBody)
+	}
+	lease.Start = time.Now() // keeping the last response took none of this upstream's time
+	next := r.retry(lease, cause)
+	next.Fresh = r.resent || a.Err != nil && a.Err.Stale && lease.Host == a.Lease.Host // there is only one resend
+	return next
+}
+
+func (r *Run) retry(lease *upstreams.Lease, cause string) *Attempt {
+	r.retries++
+	r.History.count(func(c *Counts) { c.Retries[cause]++ })
+	return r.newAttempt(lease)
+}
+
+func (r *Run) deny(reason string) *Attempt {
+	r.stopped = reason
+	r.History.count(func(c *Counts) { c.Denied[reason]++ })
+	return nil
+}
+
+// setAside frees a's upstream, keeping its response in case nothing better comes.
+func (r *Run) setAside(a *Attempt) {
+	switch {
+	case a == r.kept:
+	case a.Response == nil:
+		a.release()
+	default:
+		if r.kept != nil {
+			r.kept.release()
+		}
+		a.keep()
+		r.kept = a
+	}
+}

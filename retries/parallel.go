@@ -1,0 +1,229 @@
+package retries
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
+)
+
+func (r *Run) mayRace(a *Attempt) bool {
+	return r.Policy.CanRace && !r.Policy.Pinning && r.Policy.hasRetry(r.progress, false) && !a.trip.Reserve() && a.Lease.HasPeers
+}
+
+func (r *Run) mayHedge(a *Attempt) bool {
+	return r.Policy.Hedge != nil && r.Policy.CanHedge && r.Body == nil && !r.Upgrade &&
+		r.Policy.hasRetry(r.progress, true) && isSafe(a.Request.Method) && r.consents(a)
+}
+
+// parallelAttempts runs attempts side by side. To send, an attempt must take a send permit:
+// there is one for a connect race, so the request goes out once, and a hedge adds another.
+type parallelAttempts struct {
+	run     *Run
+	running []*Attempt
+	lost    []*Attempt // ended without a send permit
+	ended   chan *Attempt
+
+	mu          sync.Mutex
+	sendPermits int
+	waiting     []*Attempt // for a connection, and so for a send permit
+	sending     []*Attempt
+}
+
+// runParallel runs first, with rivals if it is slow, and returns the attempt whose
+// result stands. By then the others have ended, and all have been reported.
+func (r *Run) runParallel(ctx context.Context, first *Attempt, races, hedges bool) *Attempt {
+	c := &parallelAttempts{run: r, ended: make(chan *Attempt), sendPermits: 1}
+	defer c.cancelOthers(nil) // if a matcher or a selector panics
+	var race, hedge <-chan time.Time
+	if races {
+		race = time.After(first.Lease.Host.Endpoint.RaceDelay())
+	}
+	if hedges {
+		delay := time.Duration(r.Policy.Hedge.Delay)
+		if delay == 0 {
+			delay = r.History.hedgeDelay()
+		}
+		hedge = time.After(delay)
+	}
+	c.launch(ctx, first)
+	for {
+		select {
+		case <-race:
+			if rival := c.race(ctx); rival != nil {
+				race = time.After(rival.Lease.Host.Endpoint.RaceDelay())
+			}
+		case <-hedge:
+			c.hedge(ctx)
+		case a := <-c.ended:
+			if c.settle(a) {
+				c.cancelOthers(a)
+				return a
+			}
+		}
+	}
+}
+
+func (c *parallelAttempts) launch(ctx context.Context, a *Attempt) {
+	ctx, a.cancel = context.WithCancelCause(ctx)
+	var gate func() bool
+	if c.run.Policy.CanRace {
+		gate = func() bool { return c.takeSendPermit(a) }
+		c.mu.Lock()
+		c.waiting = append(c.waiting, a)
+		if c.sendPermits == 0 {
+			c.overtakeWaiting()
+		}
+		c.mu.Unlock()
+	}
+	c.running = append(c.running, a)
+	go func() {
+		defer func() {
+			if p := recover(); p != nil { // off the request's goroutine, it would end the process
+				a.Response, a.Err = nil, outcome.Response(fmt.Errorf("the transport panicked: %v", p), true, false)
+				a.end()
+			}
+			c.ended <- a
+		}()
+		a.run(ctx, gate)
+	}()
+}
+
+func (c *parallelAttempts) takeSendPermit(a *Attempt) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	at := slices.Index(c.waiting, a)
+	if at < 0 {
+		return false
+	}
+	c.waiting, c.sending = slices.Delete(c.waiting, at, at+1), append(c.sending, a)
+	c.sendPermits--
+	if c.sendPermits == 0 {
+		c.overtakeWaiting()
+	}
+	return true
+}
+
+func (c *parallelAttempts) overtakeWaiting() {
+	for _, a := range c.waiting {
+		a.cancel(outcome.ErrOvertaken)
+	}
+	c.waiting = nil
+}
+
+// rival prepares an attempt on the next choice in the same priority, if there is one.
+func (c *parallelAttempts) rival(cause string) *Attempt {
+	r := c.run
+	for _, a := range c.running {
+		r.selection.MarkTried(a.Lease, false)
+	}
+	lease := r.selection.Rival(c.running[0].Lease)
+	if lease == nil {
+		return nil
+	}
+	a := r.retry(lease, cause)
+	if !r.prepare(a) {
+		r.report(a)
+		a.release()
+		return nil
+	}
+	return a
+}
+
+func (c *parallelAttempts) race(ctx context.Context) *Attempt {
+	c.mu.Lock()
+	connecting := len(c.waiting) == len(c.running)
+	c.mu.Unlock()
+	if !connecting || !c.run.Policy.hasRetry(c.run.progress, false) || c.run.Policy.pastWindow(c.run.progress, time.Since(c.run.start)) {
+		return nil
+	}
+	a := c.rival("connect_race")
+	if a != nil {
+		c.launch(ctx, a)
+	}
+	return a
+}
+
+func (c *parallelAttempts) hedge(ctx context.Context) {
+	r := c.run
+	if !r.Policy.hasRetry(r.progress, true) {
+		return
+	}
+	refund := r.History.spend(r.Policy)
+	if refund == nil {
+		r.History.count(func(c *Counts) { c.Denied[deniedBudget]++ })
+		return
+	}
+	a := c.rival("hedge")
+	if a == nil {
+		refund()
+		return
+	}
+	a.isHedge = true
+	r.repeats++
+	r.History.count(func(c *Counts) { c.Hedges++ })
+	c.mu.Lock()
+	c.sendPermits++
+	c.mu.Unlock()
+	c.launch(ctx, a)
+}
+
+// settle takes an attempt that has ended, and reports whether its result stands:
+// it does if it is good, or if no other attempt can still do better.
+func (c *parallelAttempts) settle(a *Attempt) bool {
+	r := c.run
+	othersLeft := c.remove(a)
+	if a.Err != nil && a.Err.Class == outcome.Overtaken {
+		c.lost = append(c.lost, a)
+		return false // whoever took the last send permit is still running
+	}
+	r.report(a)
+	result := r.resultOf(a)
+	good := a.Err == nil && result.verdict == noRetry && a.Response.StatusCode < 500
+	if good && a.isHedge {
+		r.History.count(func(c *Counts) { c.HedgesWon++ })
+	}
+	if good || !othersLeft {
+		return true
+	}
+	r.selection.MarkTried(a.Lease, result.failsUpstream())
+	r.setAside(a)
+	return false
+}
+
+// remove forgets an attempt that has ended, and reports whether another may yet get a response.
+func (c *parallelAttempts) remove(a *Attempt) (othersLeft bool) {
+	isA := func(other *Attempt) bool { return other == a }
+	c.running = slices.DeleteFunc(c.running, isA)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.waiting, c.sending = slices.DeleteFunc(c.waiting, isA), slices.DeleteFunc(c.sending, isA)
+	return len(c.waiting)+len(c.sending) > 0 || !c.run.Policy.CanRace && len(c.running) > 0
+}
+
+// cancelOthers ends every attempt but the winner.
+func (c *parallelAttempts) cancelOthers(winner *Attempt) {
+	for _, a := range c.running {
+		a.cancel(outcome.ErrOvertaken)
+	}
+	for range c.running {
+		c.lost = append(c.lost, <-c.ended)
+	}
+	for _, a := range c.lost {
+		if a.Response != nil || winner != nil && a.Lease.Start.Before(winner.Lease.Start) {
+			c.run.report(a)
+		} else { // it had a later start, so losing says nothing about its upstream
+			a.reported = true
+			a.Lease.Report(hosts.Report{Err: a.Err, Excused: true}, a.endedAt)
+		}
+		if !a.delivered() {
+			c.run.selection.Untry(a.Lease)
+		}
+		a.release()
+	}
+	c.running, c.lost = nil, nil
+}

@@ -1,0 +1,189 @@
+package upstreams
+
+import (
+	"context"
+	"maps"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/discovery"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
+)
+
+const (
+	// maxMemberSets bounds the state that request placeholders can create in one backend.
+	maxMemberSets = 1024
+
+	// A plugin does not say when an answer is out of date, so unused ones expire.
+	pluginAnswerLifetime = 30 * time.Second
+)
+
+// inheritMembers gives a new backend its first sets, with the answers that its predecessor had.
+func (p *Pool) inheritMembers(b *backend, predecessor *Pool, snapshot hosts.Snapshot) {
+	var old []*backend
+	if predecessor != nil {
+		old = predecessor.backends
+	}
+	if at := slices.IndexFunc(old, func(old *backend) bool { return b.spec.CanInherit(&old.spec) }); at >= 0 {
+		for _, set := range old[at].sets {
+			p.newMemberSet(b, b.spec.Inherit(set.Expansion), snapshot).usedAt = set.usedAt
+		}
+	} else if !b.spec.PerRequest() {
+		p.newMemberSet(b, b.spec.Expand(nil, false), snapshot)
+	}
+	if !b.spec.PerRequest() {
+		b.fixed = b.latestSet()
+	}
+}
+
+// setFor finds or makes the set for a request's expansion.
+func (p *Pool) setFor(b *backend, e discovery.Expansion, now time.Time) *memberSet {
+	set := b.sets[e.Key]
+	if set == nil {
+		if len(b.sets) >= maxMemberSets {
+			slices.MinFunc(slices.Collect(maps.Values(b.sets)), byUse).evict()
+		}
+		set = p.newMemberSet(b, e, nil)
+	}
+	set.usedAt = now
+	p.refresh(set, now)
+	return set
+}
+
+func byUse(a, b *memberSet) int { return a.usedAt.Compare(b.usedAt) }
+
+func (b *backend) latestSet() *memberSet {
+	return slices.MaxFunc(slices.Collect(maps.Values(b.sets)), byUse)
+}
+
+func (set *memberSet) evict() {
+	set.drop()
+	delete(set.backend.sets, set.Key)
+}
+
+// expirePluginAnswers forgets those that newer ones have replaced.
+func (p *Pool) expirePluginAnswers(now time.Time) {
+	for _, b := range p.backends {
+		if b.spec.Templated || len(b.sets) < 2 {
+			continue
+		}
+		latest := b.latestSet()
+		for _, set := range b.sets {
+			if set != latest && now.Sub(set.usedAt) > pluginAnswerLifetime {
+				set.evict()
+			}
+		}
+	}
+}
+
+func (p *Pool) startLookups(now time.Time) {
+	var ctx context.Context
+	ctx, p.stop = context.WithCancel(context.Background())
+	for _, b := range p.backends {
+		if b.fixed != nil {
+			p.refresh(b.fixed, now)
+		}
+		if p.needsNames(b) {
+			go p.verifyNames(ctx, b, b.fixed.members)
+		}
+	}
+}
+
+func (p *Pool) stopLookups() {
+	if p.stop != nil {
+		p.stop()
+		p.stop = nil
+	}
+	for _, b := range p.backends {
+		if b.fixed != nil && b.fixed.timer != nil {
+			b.fixed.timer.Stop()
+		}
+	}
+}
+
+// refresh starts the set's lookups that are due. No request waits for any but the first.
+func (p *Pool) refresh(set *memberSet, now time.Time) {
+	due, next := set.StartDue(now)
+	for _, l := range due {
+		go p.lookUp(set, l)
+	}
+	// Other sets are refreshed when they are used.
+	if set != set.backend.fixed || p.stop == nil || next.IsZero() {
+		return
+	}
+	if set.timer != nil {
+		set.timer.Stop()
+	}
+	set.timer = time.AfterFunc(next.Sub(now), func() {
+		p.Hosts.Lock()
+		defer p.Hosts.Unlock()
+		if p.stop != nil {
+			p.refresh(set, time.Now())
+		}
+	})
+}
+
+func (p *Pool) hurryLookups(set *memberSet, now time.Time) {
+	if set.Hurry() {
+		p.refresh(set, now)
+	}
+}
+
+func (p *Pool) lookUp(set *memberSet, l *discovery.Lookup) {
+	found, err := l.Run()
+	p.Hosts.Lock()
+	defer p.Hosts.Unlock()
+	now := time.Now()
+	changed, problem := l.Finish(found, err, now)
+	if problem != "" && !set.backend.spec.Templated && p.shared.pools > 0 {
+		p.Hosts.Announce(hosts.Change{At: now, State: hosts.LookupFailed, Reason: problem})
+	}
+	if changed {
+		p.setMembers(set, nil)
+	}
+	if p.stop != nil && set == set.backend.fixed {
+		p.refresh(set, now)
+	}
+	p.Hosts.Changed()
+}
+
+// needsNames reports whether DNS could show the backend to be invalid.
+func (p *Pool) needsNames(b *backend) bool {
+	if b.Implicit || b.spec.PerRequest() || b.spec.Dynamic() || len(b.spec.Static) == 0 {
+		return false
+	}
+	return !slices.ContainsFunc(b.fixed.members, func(m *member) bool {
+		e := m.host.Endpoint
+		_, notIP := netip.ParseAddr(e.Host)
+		return m.host.Name == discovery.NameExisted || notIP == nil || e.Host == "" || caddy.IsUnixNetwork(e.Network) || p.Client.UsesProxy(e)
+	})
+}
+
+// verifyNames looks up a backend's host names until one of them exists.
+func (p *Pool) verifyNames(ctx context.Context, b *backend, members []*member) {
+	var names []string
+	for _, m := range members {
+		names = append(names, m.host.Endpoint.Host)
+	}
+	for {
+		found := discovery.LookUpNames(ctx, p.Client.Resolver, names)
+		p.Hosts.Lock()
+		for i, m := range members {
+			m.host.Name = max(m.host.Name, found[i])
+		}
+		b.verified = true
+		p.Hosts.Changed()
+		p.Hosts.Unlock()
+		if slices.Contains(found, discovery.NameExisted) {
+			return
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(discovery.MinInterval):
+		}
+	}
+}
