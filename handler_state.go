@@ -86,6 +86,7 @@ func (s *handlerState) provisionPool(ctx caddy.Context, h *Handler, lb *LoadBala
 			Passive:          *cmp.Or(health.Passive, new(reverseproxy.PassiveHealthChecks)),
 			Checks:           s.probes.Checks(),
 			Notify:           s.announce,
+			Ping:             healthcheck.Ping(s.proxy.Client),
 		},
 	}
 	for _, b := range s.pool.Backends {

@@ -76,8 +76,8 @@ type Handler struct {
 type LoadBalancing struct {
 	reverseproxy.LoadBalancing
 
-	// How many retries of any kind to allow. Default: a request that was not sent
-	// may try every upstream, and a sent one is repeated once, or until try_duration ends
+	// How many retries of any kind to allow. Default: a request that was not sent may try
+	// every upstream not known to be down, and a sent one is repeated once, or until try_duration ends
 	Retries *int `json:"retries,omitempty"`
 }
 

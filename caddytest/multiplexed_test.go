@@ -69,7 +69,7 @@ func TestUpstreamThatSendsGoAwayIsLeftForItsPeer(t *testing.T) {
 		a := tr.framed(t, func(f *http2.Framer) { _ = f.WriteGoAway(0, http2.ErrCodeNo, nil) }, func(*http2.Framer, uint32) {})
 		c.reload("resilient_proxy %s {\n%s\n}", a, tr)
 		c.get("/").expectError(t, 502, "connection_refused")
-		between(t, "connections with no peer", int(a.conns.Load()), 1, 12)
+		between(t, "connections with no peer", int(a.conns.Load()), 1, 16) // two for each of six attempts, and pings
 
 		// This GOAWAY says that the request may have run.
 		a = tr.framed(t, func(*http2.Framer) {}, func(f *http2.Framer, stream uint32) {

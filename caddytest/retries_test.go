@@ -196,7 +196,8 @@ func TestWhichRequestsAreRetried(t *testing.T) {
 		{"lb_retry_match expression `{rp.status_code} == 409`", "GET", resets, 1},
 		{"lb_retry_match expression `{rp.header.X-Again} == 'yes'`", "POST", answers(200, "", "X-Again: yes"), 2},
 		{"lb_retry_match expression `{rp.is_transport_error} == true`", "POST", resets, 2},
-		{"retry_budget 0 0", "GET", resets, 1},
+		{"retry_budget 0 0", "GET", answers(503, ""), 1},
+		{"retry_budget 0 0", "GET", resets, 2},
 		{"retry_buffer 2", "GET", resets, 1},
 		{"retry_on 503\nlb_retries 5", "GET", answers(503, "", "Retry-After: 2"), 2},
 	} {

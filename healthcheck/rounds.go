@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/admission"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
@@ -67,8 +68,9 @@ func Run(scheduling, probing context.Context, pool *upstreams.Pool, check hosts.
 			}
 		case <-hurried:
 			hurried = nil
-			if r.pool.Waiting() > 0 {
-				r.launch(everyone)
+			// Those that serve are left alone: more probes could only fail them.
+			if r.pool.Waiting(admission.Unavailable) > 0 {
+				r.launch(func(s hosts.Subject) bool { return s.KeptOut })
 				hurried = time.After(upstreams.HurriedInterval)
 			}
 		case result := <-r.results:

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"net/url"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -107,7 +108,7 @@ func TestProbesHurryOnlyWhileRequestsWait(t *testing.T) {
 		})
 		time.Sleep(time.Second)
 		s, start := new(upstreams.Selection), time.Now()
-		s.Start(pool, new(http.Request), true, 0)
+		s.Start(pool, (&http.Request{URL: new(url.URL)}), true, 0)
 		if lease, err := s.Acquire(t.Context(), start, start.Add(time.Hour), nil); lease == nil || time.Since(start) > 1300*time.Millisecond {
 			t.Errorf("waited %v for %v", time.Since(start), err)
 		}

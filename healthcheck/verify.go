@@ -15,7 +15,7 @@ import (
 // asks, and returns the first failure. With no checks, it connects through traffic.
 func (ps Probes) Verify(ctx context.Context, traffic *transport.Client, host *hosts.Host) error {
 	if ps == (Probes{}) {
-		ps[0] = &Probe{kind: Connect, client: traffic, traffic: traffic, timeout: 3 * time.Second, passes: 1}
+		ps[0] = connectProbe(traffic, Connect)
 	}
 	for _, p := range ps {
 		for pass := 0; p != nil && pass < p.passes; pass++ {
@@ -31,4 +31,24 @@ func (ps Probes) Verify(ctx context.Context, traffic *transport.Client, host *ho
 		}
 	}
 	return nil
+}
+
+func connectProbe(traffic *transport.Client, kind string) *Probe {
+	return &Probe{kind: kind, client: traffic, traffic: traffic, timeout: 5 * time.Second, passes: 1}
+}
+
+// Ping returns hosts.Rules' Ping for a transport: a connect, with the handshake that a request would make.
+func Ping(traffic *transport.Client) func(*hosts.Host) bool {
+	if !traffic.CanPing() {
+		return nil
+	}
+	return func(h *hosts.Host) bool {
+		traffic.Retain()
+		defer traffic.Release()
+		kind := Connect
+		if traffic.UsesTLS(h.Endpoint) {
+			kind = TLS
+		}
+		return connectProbe(traffic, kind).ask(context.Background(), h).Failure == ""
+	}
 }

@@ -66,7 +66,7 @@ type Budget struct {
 
 // Hedge turns hedging on.
 type Hedge struct {
-	// How long to wait for the first response header. Default: follow recent latency
+	// How long to wait for the first response header. Default: follow the route's recent latency
 	Delay caddy.Duration `json:"delay,omitempty"`
 }
 

@@ -18,6 +18,9 @@ const (
 	deniedWindow     = "lb_try_duration"
 	deniedBudget     = "retry_budget"
 	deniedRetryAfter = "retry_after"
+	deniedCrashes    = "crashes_upstreams"
+	deniedFutile     = "peers_failing"
+	deniedOverload   = "peers_overloaded"
 	deniedNowhere    = "no_other_upstream"
 )
 
@@ -37,12 +40,13 @@ const (
 // progress is what a request has been through so far.
 type progress struct {
 	retries     int  // of every kind
-	repeats     int  // of the request once sent, and hedges
+	repeats     int  // of the request once sent: resends and hedges too
 	returns     int  // to upstreams already tried
 	delivered   int  // attempts that an upstream may have acted on
 	resent      bool // for a connection that had just closed
 	freeResends int  // 1 if that counts against no limit
 	untriedOnly bool
+	crasher     bool // it has been at too many crashes
 }
 
 // result is all that a decision needs to know of an ended attempt.
@@ -53,6 +57,7 @@ type result struct {
 	refused   bool // by Upstream-State
 	safe      bool // its method is
 	consented bool // its method, or else lb_retry_match, lets it run twice
+	futile    bool // its route fails on every other upstream too
 	body      replay.State
 	elapsed   time.Duration // since the request began
 }
@@ -60,12 +65,37 @@ type result struct {
 // decision is what may follow an attempt. A resend comes first, if it can be made.
 type decision struct {
 	resend bool
+	// toPeer is true if the resend is the request's one repeat, which a sound peer is likelier to serve.
+	toPeer bool
 	denied string // why there may be no other retry, or ""
+	budget budgetRule
+}
+
+// budgetRule says when a retry needs the budget.
+type budgetRule uint8
+
+const (
+	free        budgetRule = iota
+	freeIfSound            // unless its upstream is itself failing
+	charged
+)
+
+func (p *Policy) budgetRule(state progress, r result) budgetRule {
+	switch first := state.repeats == state.freeResends; {
+	case !r.delivered, r.err != nil && first && p.configured():
+		return free
+	case r.err != nil:
+		return freeIfSound
+	}
+	return charged
 }
 
 // decide reads no clock and changes nothing. The result's verdict must call for a retry.
 func (p *Policy) decide(state progress, r result) decision {
-	return decision{resend: p.mayResend(state, r), denied: p.forbids(state, r)}
+	return decision{
+		resend: p.mayResend(state, r), toPeer: r.safe && !p.configured() && !p.Pinning && !state.crasher,
+		denied: p.forbids(state, r), budget: p.budgetRule(state, r),
+	}
 }
 
 // mayResend reports whether the attempt met a connection that had just closed, and can go again on a new one.
@@ -73,10 +103,10 @@ func (p *Policy) mayResend(state progress, r result) bool {
 	if r.err == nil || !r.err.Stale || state.resent || !r.body.Replayable {
 		return false
 	}
-	if r.safe { // stock resends these whatever its options say
-		return p.MaxRetries == nil || *p.MaxRetries > 0
+	if r.safe && p.MaxRetries != nil { // stock resends these whatever its options say
+		return *p.MaxRetries > 0
 	}
-	return r.consented && p.hasRetry(state, false)
+	return (r.safe || r.consented) && p.hasRetry(state, true)
 }
 
 func (p *Policy) forbids(state progress, r result) string {
@@ -90,6 +120,10 @@ func (p *Policy) forbids(state progress, r result) string {
 	switch {
 	case !r.body.Intact, !r.body.Replayable && (r.delivered || r.refused):
 		return deniedBody
+	case state.crasher && !p.configured():
+		return deniedCrashes
+	case r.futile && !p.configured():
+		return deniedFutile
 	case !p.hasRetry(state, r.delivered):
 		return deniedRetries
 	case p.pastWindow(state, r.elapsed):

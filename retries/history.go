@@ -2,19 +2,11 @@ package retries
 
 import (
 	"maps"
-	"slices"
 	"sync"
 	"time"
 )
 
-const (
-	budgetWindow = 10 // seconds
-
-	latencySamples  = 256
-	samplesPerDelay = 16 // the hedge delay is worked out again after this many
-	firstHedgeDelay = 100 * time.Millisecond
-	minHedgeDelay   = 5 * time.Millisecond
-)
+const budgetWindow = 10 // seconds
 
 // History is what a pool's requests have done lately. It outlives reloads.
 type History struct {
@@ -22,9 +14,7 @@ type History struct {
 	seconds [budgetWindow]second
 	counts  Counts
 
-	latencies []time.Duration
-	sampled   int
-	learned   time.Duration
+	crashes crashes
 }
 
 type second struct {
@@ -100,29 +90,4 @@ func (h *History) spend(p *Policy) (refund func()) {
 			current.repeats--
 		}
 	}
-}
-
-func (h *History) noteLatency(sample time.Duration) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if len(h.latencies) < latencySamples {
-		h.latencies = append(h.latencies, sample)
-	}
-	h.latencies[h.sampled%latencySamples] = sample
-	h.sampled++
-	if h.sampled%samplesPerDelay == 0 {
-		sorted := slices.Sorted(slices.Values(h.latencies))
-		h.learned = max(2*sorted[len(sorted)*85/100], minHedgeDelay)
-	}
-}
-
-// hedgeDelay is twice the 85th percentile of recent latency:
-// past the ordinary spread, and unmoved by the stalls that it is there to cut.
-func (h *History) hedgeDelay() time.Duration {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if h.learned == 0 {
-		return firstHedgeDelay
-	}
-	return h.learned
 }

@@ -9,6 +9,9 @@ import (
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
 
+// A peer that has been silent for this long is no better a place for a resend.
+const peerDelay = time.Second
+
 // resultOf reads an ended attempt, with the operator's matchers.
 func (r *Run) resultOf(a *Attempt) result {
 	verdict := r.verdictOf(a)
@@ -17,7 +20,8 @@ func (r *Run) resultOf(a *Attempt) result {
 	}
 	return result{
 		verdict: verdict, err: a.Err, delivered: a.delivered(), refused: a.refused,
-		safe: isSafe(a.Request.Method), consented: r.consents(a), body: r.Body.State(), elapsed: time.Since(r.start),
+		futile: verdict == retryByDefault && a.Lease.FailsOnPeers(),
+		safe:   isSafe(a.Request.Method), consented: r.consents(a), body: r.Body.State(), elapsed: time.Since(r.start),
 	}
 }
 
@@ -58,57 +62,81 @@ func (r result) failsUpstream() bool {
 // next carries out the decision on a. It returns the attempt that follows, or nil if a is the last.
 func (r *Run) next(ctx context.Context, a *Attempt) *Attempt {
 	result := r.resultOf(a)
+	if result.verdict == noRetry && a.Err == nil && a.Response.StatusCode < http.StatusInternalServerError {
+		r.refundLast()
+	}
 	if result.verdict == noRetry || ctx.Err() != nil {
 		return nil
 	}
 	decision := r.Policy.decide(r.progress, result)
 	if decision.resend {
-		if lease := r.resend(a, result); lease != nil {
+		if lease := r.resend(a, result, decision.toPeer); lease != nil {
 			return r.follow(a, lease, "stale_connection")
 		}
 	}
 	if decision.denied != "" {
 		return r.deny(decision.denied)
 	}
-	refund := func() {}
-	if result.delivered {
+	var refund func()
+	if decision.budget != free {
 		refund = r.History.spend(r.Policy)
-		if refund == nil {
-			return r.deny(deniedBudget)
-		}
+	}
+	overBudget := decision.budget != free && refund == nil
+	if overBudget && decision.budget == charged {
+		return r.deny(deniedBudget)
 	}
 	r.untriedOnly = r.untriedOnly || result.verdict == retryByDefault
 	r.selection.MarkTried(a.Lease, result.failsUpstream())
 	lease, denied := r.findUpstream(ctx, a, result)
-	if lease == nil {
+	switch {
+	case lease == nil && refund != nil:
 		refund()
+		fallthrough
+	case lease == nil:
 		return r.deny(denied)
-	}
-	if result.delivered {
+	case overBudget && lease.Unwell:
+		lease.Release()
+		return r.deny(deniedBudget)
+	case result.delivered:
 		r.repeats++
+		r.refund = refund
 	}
 	return r.follow(a, lease, a.outcome())
 }
 
-// resend leases a's upstream again, unless the budget or a drain is in the way.
-func (r *Run) resend(a *Attempt, result result) *upstreams.Lease {
-	refund := func() {}
+// resend leases an upstream for it, unless the budget or a drain is in the way.
+func (r *Run) resend(a *Attempt, result result, toPeer bool) (lease *upstreams.Lease) {
 	if !result.safe {
-		refund = r.History.spend(r.Policy)
-		if refund == nil {
+		r.refund = r.History.spend(r.Policy)
+		if r.refund == nil {
 			return nil
 		}
 	}
-	lease := r.selection.Again(a.Lease)
+	if toPeer && a.Lease.HasPeers {
+		r.selection.MarkTried(a.Lease, false)
+		lease = r.selection.Rival(a.Lease, peerDelay)
+	}
 	if lease == nil {
-		refund()
+		lease = r.selection.Again(a.Lease)
+	}
+	if lease == nil {
+		r.refundLast()
 		return nil
 	}
 	r.resent = true
+	r.repeats++
 	if result.safe {
 		r.freeResends++
 	}
 	return lease
+}
+
+// refundLast takes the latest repeat off the budget, which is for those that do not help.
+func (r *Run) refundLast() {
+	if r.refund != nil {
+		r.refund()
+		r.refund = nil
+	}
 }
 
 // findUpstream leases an untried upstream at once, or else any after a wait.
@@ -120,6 +148,9 @@ func (r *Run) findUpstream(ctx context.Context, a *Attempt, result result) (_ *u
 	}
 	if lease, _ := r.acquire(ctx, time.Now(), time.Time{}); lease != nil {
 		return lease, ""
+	}
+	if r.selection.Protected() {
+		return nil, deniedOverload
 	}
 	wait, denied := r.Policy.decideReturn(r.progress, result, time.Until(r.notBefore), r.selection.Random().Float64())
 	if denied != "" {

@@ -15,9 +15,16 @@ func (r *Run) mayRace(a *Attempt) bool {
 	return r.Policy.CanRace && !r.Policy.Pinning && r.Policy.hasRetry(r.progress, false) && !a.trip.Reserve() && a.Lease.HasPeers
 }
 
-func (r *Run) mayHedge(a *Attempt) bool {
-	return r.Policy.Hedge != nil && r.Policy.CanHedge && r.Body == nil && !r.Upgrade &&
-		r.Policy.hasRetry(r.progress, true) && isSafe(a.Request.Method) && r.consents(a)
+// hedgeDelay is how long to wait before a is hedged, or 0 if it may not be.
+func (r *Run) hedgeDelay(a *Attempt) time.Duration {
+	p := r.Policy
+	switch {
+	case p.Hedge == nil || !p.CanHedge || r.Body != nil || r.Upgrade || !p.hasRetry(r.progress, true) || !isSafe(a.Request.Method) || !r.consents(a):
+		return 0
+	case p.Hedge.Delay > 0:
+		return time.Duration(p.Hedge.Delay)
+	}
+	return a.Lease.HedgeDelay()
 }
 
 // parallelAttempts runs attempts side by side. To send, an attempt must take a send permit:
@@ -28,6 +35,9 @@ type parallelAttempts struct {
 	lost    []*Attempt // ended without a send permit
 	ended   chan *Attempt
 
+	hedgeDelay time.Duration
+	hedged     bool
+
 	mu          sync.Mutex
 	sendPermits int
 	waiting     []*Attempt // for a connection, and so for a send permit
@@ -36,26 +46,23 @@ type parallelAttempts struct {
 
 // runParallel runs first, with rivals if it is slow, and returns the attempt whose
 // result stands. By then the others have ended, and all have been reported.
-func (r *Run) runParallel(ctx context.Context, first *Attempt, races, hedges bool) *Attempt {
-	c := &parallelAttempts{run: r, ended: make(chan *Attempt), sendPermits: 1}
+func (r *Run) runParallel(ctx context.Context, first *Attempt, races bool, hedgeDelay time.Duration) *Attempt {
+	c := &parallelAttempts{run: r, ended: make(chan *Attempt), sendPermits: 1, hedgeDelay: hedgeDelay}
 	defer c.cancelOthers(nil) // if a matcher or a selector panics
 	var race, hedge <-chan time.Time
 	if races {
 		race = time.After(first.Lease.Host.Endpoint.RaceDelay())
 	}
-	if hedges {
-		delay := time.Duration(r.Policy.Hedge.Delay)
-		if delay == 0 {
-			delay = r.History.hedgeDelay()
-		}
-		hedge = time.After(delay)
+	if hedgeDelay > 0 {
+		hedge = time.After(hedgeDelay)
 	}
 	c.launch(ctx, first)
 	for {
 		select {
 		case <-race:
 			if rival := c.race(ctx); rival != nil {
-				race = time.After(rival.Lease.Host.Endpoint.RaceDelay())
+				// When several hang, many more may: past the third, each waits half as long.
+				race = time.After(max(rival.Lease.Host.Endpoint.RaceDelay()>>max(len(c.running)-3, 0), time.Millisecond))
 			}
 		case <-hedge:
 			c.hedge(ctx)
@@ -116,12 +123,12 @@ func (c *parallelAttempts) overtakeWaiting() {
 }
 
 // rival prepares an attempt on the next choice in the same priority, if there is one.
-func (c *parallelAttempts) rival(cause string) *Attempt {
+func (c *parallelAttempts) rival(cause string, maxDelay time.Duration) *Attempt {
 	r := c.run
 	for _, a := range c.running {
 		r.selection.MarkTried(a.Lease, false)
 	}
-	lease := r.selection.Rival(c.running[0].Lease)
+	lease := r.selection.Rival(c.running[0].Lease, maxDelay)
 	if lease == nil {
 		return nil
 	}
@@ -141,7 +148,7 @@ func (c *parallelAttempts) race(ctx context.Context) *Attempt {
 	if !connecting || !c.run.Policy.hasRetry(c.run.progress, false) || c.run.Policy.pastWindow(c.run.progress, time.Since(c.run.start)) {
 		return nil
 	}
-	a := c.rival("connect_race")
+	a := c.rival("connect_race", 0)
 	if a != nil {
 		c.launch(ctx, a)
 	}
@@ -158,12 +165,16 @@ func (c *parallelAttempts) hedge(ctx context.Context) {
 		r.History.count(func(c *Counts) { c.Denied[deniedBudget]++ })
 		return
 	}
-	a := c.rival("hedge")
+	var maxDelay time.Duration
+	if r.Policy.Hedge.Delay == 0 { // an operator's own delay has no conditions
+		maxDelay = c.hedgeDelay
+	}
+	a := c.rival("hedge", maxDelay)
 	if a == nil {
 		refund()
 		return
 	}
-	a.isHedge = true
+	a.isHedge, c.hedged = true, true
 	r.repeats++
 	r.History.count(func(c *Counts) { c.Hedges++ })
 	c.mu.Lock()
@@ -186,6 +197,9 @@ func (c *parallelAttempts) settle(a *Attempt) bool {
 	good := a.Err == nil && result.verdict == noRetry && a.Response.StatusCode < 500
 	if good && a.isHedge {
 		r.History.count(func(c *Counts) { c.HedgesWon++ })
+	}
+	if good && c.hedged && (a.isHedge || a.Took > 3*c.hedgeDelay) {
+		a.Lease.NoteHedge(a.isHedge)
 	}
 	if good || !othersLeft {
 		return true

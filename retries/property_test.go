@@ -58,7 +58,7 @@ type world struct {
 	pool    *upstreams.Pool
 
 	mu                     sync.Mutex
-	open, repeats, resends int
+	open, repeats, rescued int
 	inFlight               map[string]int
 }
 
@@ -226,7 +226,9 @@ func (w *world) request(random *rand.Rand) {
 	a, err := run.Do(ctx, start)
 
 	w.mu.Lock()
-	w.resends += run.freeResends
+	if a != nil && a.Response.StatusCode == http.StatusOK && run.repeats > 0 {
+		w.rescued++
+	}
 	w.mu.Unlock()
 	p := w.policy
 	consented := p.Match == nil && c.request.Method == "GET" || p.Match != nil && c.request.Method == "PUT"
@@ -237,7 +239,7 @@ func (w *world) request(random *rand.Rand) {
 		w.t.Errorf("a %s was acted on %d times: %v", c.request.Method, c.actedOn, &run)
 	case p.MaxRetries != nil && c.attempts > *p.MaxRetries+1+run.freeResends, p.MaxRetries != nil && *p.MaxRetries == 0 && c.attempts > 1, c.attempts != run.Retries()+1 && c.attempts > 0:
 		w.t.Errorf("%d attempts: %v", c.attempts, &run)
-	case p.MaxRetries == nil && p.TryDuration == 0 && c.actedOn > 3: // one repeat, and one resend on a new connection
+	case p.MaxRetries == nil && p.TryDuration == 0 && c.actedOn > 2:
 		w.t.Errorf("acted on %d times by default: %v", c.actedOn, &run)
 	case p.Timeout > 0 && time.Since(start) > time.Duration(p.Timeout):
 		w.t.Errorf("took %v: %v", time.Since(start), &run)
@@ -260,8 +262,11 @@ func TestAttemptLoopKeepsItsPromises(t *testing.T) {
 			}
 			clients.Wait()
 			repeats += w.repeats
-			if allowed := requests*w.policy.percent/100 + w.policy.perSecond*budgetWindow; float64(w.repeats-w.resends) > allowed {
-				t.Errorf("%d repeats, with a budget of %v", w.repeats, allowed)
+			// The budget gives back what a repeat that succeeded took, and a repeat after an error may be free.
+			counts := w.history.Counts()
+			charged := int(counts.Retries["500"]+counts.Retries["503"]+counts.Hedges) - w.rescued
+			if allowed := requests*w.policy.percent/100 + w.policy.perSecond*budgetWindow; float64(charged) > allowed {
+				t.Errorf("%d repeats, with a budget of %v", charged, allowed)
 			}
 			status, busy := w.pool.Status(), 0
 			for _, b := range status.Backends {

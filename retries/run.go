@@ -52,9 +52,11 @@ type Run struct {
 	kept  *Attempt   // the last one with a response, once it has been set aside
 
 	progress
-	notBefore time.Time      // from Retry-After
-	limited   *outcome.Error // a wait for a retry met max_requests or a full queue
-	stopped   string         // why no more attempts were made, if more were wanted
+	refund          func() // for the latest repeat, if it was charged
+	failedPassively bool
+	notBefore       time.Time      // from Retry-After
+	limited         *outcome.Error // a wait for a retry met max_requests or a full queue
+	stopped         string         // why no more attempts were made, if more were wanted
 }
 
 // Do returns the attempt whose response the client should get, or else why there is none.
@@ -62,6 +64,7 @@ func (r *Run) Do(ctx context.Context, now time.Time) (*Attempt, *outcome.Error) 
 	r.start = now
 	r.History.noteRequest(now)
 	repeatable := r.Policy.mayConsent(r.Request)
+	r.selection.Protect = !r.Policy.configured() && !r.Policy.conditions.explicit
 	r.selection.Start(r.Pool, r.Request, repeatable, r.Seed)
 	if r.Body != nil && (repeatable || r.Policy.ReadyHeader || isSafe(r.Request.Method)) {
 		r.Body.Record()
@@ -137,9 +140,9 @@ func (r *Run) newAttempt(lease *upstreams.Lease) *Attempt {
 func (r *Run) attempt(ctx context.Context, a *Attempt) *Attempt {
 	r.live = a
 	if r.prepare(a) {
-		races, hedges := r.mayRace(a), r.mayHedge(a)
-		if races || hedges {
-			r.live = r.runParallel(ctx, a, races, hedges)
+		races, hedgeDelay := r.mayRace(a), r.hedgeDelay(a)
+		if races || hedgeDelay > 0 {
+			r.live = r.runParallel(ctx, a, races, hedgeDelay)
 			return r.live
 		}
 		a.run(ctx, nil)
@@ -175,8 +178,8 @@ func (r *Run) report(a *Attempt) {
 	if res := a.Response; res != nil {
 		report.Status, report.Unavailable = res.StatusCode, grpcUnavailable(res)
 		report.Excused = r.Policy.ReadyHeader && a.obeyUpstreamState()
-		if hedge := r.Policy.Hedge; hedge != nil && hedge.Delay == 0 && r.Body == nil && res.StatusCode < 500 {
-			r.History.noteLatency(a.Took)
+		if res.StatusCode < http.StatusInternalServerError {
+			r.History.crashes.clear(r.Request, a.endedAt)
 		}
 	} else {
 		// An upstream that times out waiting for the client has done nothing wrong.
@@ -186,8 +189,15 @@ func (r *Run) report(a *Attempt) {
 		r.delivered++
 	}
 	r.Sender.Log(a)
-	report.Excused = report.Excused || a.Err != nil && r.Policy.mayResend(r.progress, r.resultOf(a))
-	a.Lease.Report(report, a.endedAt)
+	if a.Err != nil && a.Err.Class == outcome.EmptyResponse {
+		r.crasher = r.History.crashes.add(r.Request, a.Lease.Host.Address, a.Lease.Start, a.endedAt)
+		report.Resent = r.Policy.mayResend(r.progress, r.resultOf(a))
+	}
+	// Stock's one attempt marks one upstream. It marks more only when told to retry, and then we do if none has had the request.
+	report.SkipPassive = r.failedPassively && (r.delivered > 0 || !r.Policy.configured())
+	if a.Lease.Report(report, a.endedAt) {
+		r.failedPassively = true
+	}
 }
 
 // Close frees what the request still holds. Read the response first.
@@ -225,7 +235,7 @@ func (r *Run) String() string {
 			parts = append(parts, fmt.Sprintf("%d more", left))
 		}
 		if a.reported {
-			parts = append(parts, Describe(a.Lease, a.outcome(), a.Took))
+			parts = append(parts, Describe(a.Lease.Host.Address, a.outcome(), a.Took))
 		}
 	}
 	if r.stopped != "" {
@@ -235,8 +245,8 @@ func (r *Run) String() string {
 }
 
 // Describe is one attempt, as a Run's String gives it.
-func Describe(l *upstreams.Lease, outcome string, took time.Duration) string {
-	return fmt.Sprintf("%s %s %.1fms", l.Host.Address, outcome, took.Seconds()*1e3)
+func Describe(upstream, outcome string, took time.Duration) string {
+	return fmt.Sprintf("%s %s %.1fms", upstream, outcome, took.Seconds()*1e3)
 }
 
 // SetAffinity adds the affinity cookie for the attempt that served.

@@ -3,6 +3,7 @@ package retries
 import (
 	"context"
 	"net/http"
+	"net/url"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -25,7 +26,7 @@ func (*alwaysBusy) Log(*Attempt)                      {}
 func (*alwaysBusy) Reserve() bool                     { return true }
 
 func (s *alwaysBusy) Prepare(a *Attempt) (Trip, *outcome.Error) {
-	a.Request = &http.Request{Method: http.MethodGet}
+	a.Request = &http.Request{Method: http.MethodGet, URL: new(url.URL)}
 	return s, nil
 }
 
@@ -63,7 +64,7 @@ func TestWaitsBetweenAttempts(t *testing.T) {
 					t.Fatal(err)
 				}
 				s := &alwaysBusy{header: http.Header{"Retry-After": {test.retryAfter}}}
-				run := Run{Policy: &test.policy, History: NewHistory(), Pool: newPool(t, upstreams.Config{}, test.upstreams), Sender: s, Request: &http.Request{Method: http.MethodGet}}
+				run := Run{Policy: &test.policy, History: NewHistory(), Pool: newPool(t, upstreams.Config{}, test.upstreams), Sender: s, Request: &http.Request{Method: http.MethodGet, URL: new(url.URL)}}
 				defer run.Close()
 				if _, err := run.Do(t.Context(), time.Now()); err != nil || len(s.times) != len(test.want)+1 {
 					t.Fatalf("got %v and %v, want a response after %d waits", &run, err, len(test.want))
@@ -100,17 +101,4 @@ func TestBudgetFollowsTheLastTenSeconds(t *testing.T) {
 		time.Sleep(time.Second)
 		expect(10)
 	})
-}
-
-func TestHedgeDelayIgnoresStalls(t *testing.T) {
-	history := NewHistory()
-	for n := range 1000 {
-		if n%20 == 0 {
-			history.noteLatency(time.Second)
-		}
-		history.noteLatency(10 * time.Millisecond)
-	}
-	if got := history.hedgeDelay(); got != 20*time.Millisecond {
-		t.Errorf("got %v, want 20ms", got)
-	}
 }

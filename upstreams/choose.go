@@ -1,6 +1,7 @@
 package upstreams
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -19,7 +20,7 @@ func (s *Selection) pickFrom(set *memberSet, among resort, now time.Time) *membe
 			from = &g.failing
 		}
 		if among.unreachable {
-			if m := s.choose(g, from.unreachable, now); m != nil {
+			if m := s.pickUnreachable(g, from.unreachable, now); m != nil {
 				return m
 			}
 		} else if m := s.pickReachable(g, from, now); m != nil || s.stillHas(from) {
@@ -36,10 +37,56 @@ func (s *Selection) pickReachable(g *group, from *candidates, now time.Time) *me
 			return m
 		}
 	}
-	if m := s.choose(g, from.good, now); m != nil {
-		return m
+	m := s.choose(g, from.good, now)
+	if m == nil {
+		return s.choose(g, from.faulty, now)
 	}
-	return s.choose(g, from.faulty, now)
+	if ejected := len(from.faulty) + len(from.unreachable); ejected > 0 && s.protects(m, now) {
+		// It gets no more than its even share, so the ejected ones get theirs back.
+		if at := s.Random().IntN(ejected + len(from.good)); at < len(from.faulty) {
+			return cmp.Or(s.choose(g, from.faulty, now), m)
+		} else if at < ejected {
+			return cmp.Or(s.choose(g, from.unreachable, now), m)
+		}
+	}
+	return m
+}
+
+// protects reports whether m must get no more requests than stock would give it.
+// Stock has nothing like backends, and under a pinning policy it gives no even shares.
+func (s *Selection) protects(m *member, now time.Time) bool {
+	return s.Protect && m.Record.Overloaded(now) && len(s.pool.backends) == 1 && !s.pool.Policy.Pinning()
+}
+
+// pickUnreachable takes the policy's choice first. The others then take turns, so that one that is back is soon found.
+func (s *Selection) pickUnreachable(g *group, members []*member, now time.Time) *member {
+	switch {
+	case s.downTried == 0:
+		return s.choose(g, members, now)
+	case s.downTried >= maxDownTried:
+		return nil
+	}
+	for range members {
+		g.nextDown = (g.nextDown + 1) % len(members)
+		if m := members[g.nextDown]; !s.unusable(m, now) {
+			return m
+		}
+	}
+	return nil
+}
+
+// unusable reports whether the request must pass m over, and notes why.
+func (s *Selection) unusable(m *member, now time.Time) bool {
+	switch _, tried := s.tried[m.host]; {
+	case tried:
+	case m.full():
+		s.sawFull, m.host.Wanted = true, true
+	case len(s.tried) > 0 && s.protects(m, now):
+		s.sawOverloaded = true
+	default:
+		return s.maxDelay > 0 && (m.Record.Busy(s.maxDelay, now) || m.host.Unwell(s.route, now))
+	}
+	return true
 }
 
 // choose has the policy pick among the members that are untried and not full.
@@ -53,13 +100,7 @@ func (s *Selection) choose(g *group, members []*member, now time.Time) *member {
 			return m
 		}
 	}
-	unusable := func(m *member) bool {
-		_, tried := s.tried[m.host]
-		if !tried && m.full() {
-			s.sawFull, m.host.Wanted = true, true
-		}
-		return tried || m.full()
-	}
+	unusable := func(m *member) bool { return s.unusable(m, now) }
 	filtered := slices.ContainsFunc(members, unusable)
 	if filtered {
 		members = slices.DeleteFunc(slices.Clone(members), unusable)

@@ -4,16 +4,20 @@ import (
 	"net/http"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
+
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 )
 
 // Lease is one attempt's place on an upstream. It must be released.
+// A request's first lives in its Selection, so nothing may keep it for longer than that.
 type Lease struct {
 	hosts.Attempt
-	// The upstream's figures when it was chosen, for stock's placeholders.
-	Requests, MaxRequests, Fails int
+	Figures Figures
 	// HasPeers is false if its priority has no other upstream.
 	HasPeers bool
+	// Unwell is true for a retry on an upstream that is itself failing.
+	Unwell bool
 
 	pool         *Pool
 	set          *memberSet
@@ -22,30 +26,47 @@ type Lease struct {
 	pluginHeader http.Header
 }
 
+// Figures are an upstream's when it was chosen, for stock's placeholders.
+type Figures struct{ Requests, MaxRequests, Fails int }
+
 // take counts the request against m. The lock must be held.
 func (s *Selection) take(m *member, set *memberSet, level int, now time.Time) *Lease {
 	p, h := s.pool, m.host
-	l := &Lease{
-		Requests: h.Load, MaxRequests: m.maxRequests, Fails: h.PassiveFailures(),
+	l := &s.first
+	if l.pool != nil {
+		l = new(Lease)
+	}
+	*l = Lease{
+		Figures:  Figures{h.Load, m.maxRequests, h.PassiveFailures()},
 		HasPeers: len(set.serving) > 1 || len(p.priorities[level]) > 1,
 		pool:     p, set: set, member: m, level: level, pluginHeader: s.plugins.header,
+	}
+	l.Unwell = s.tried != nil && h.Unwell(s.route, now)
+	if h.Ejection.Cause == outlier.Unreachable {
+		s.downTried++
 	}
 	if s.retryable {
 		p.shared.lastSafe = now
 	}
-	l.Attempt = h.Begin(set, now)
+	l.Attempt = h.Begin(s.route, set, now)
 	return l
 }
 
 // Rival leases an untried upstream of the same priority as l, if one is free now.
-func (s *Selection) Rival(l *Lease) (rival *Lease) {
+// With a maxDelay, it must also be one that is well, and has no request waiting for that long.
+func (s *Selection) Rival(l *Lease, maxDelay time.Duration) (rival *Lease) {
 	s.pool.Hosts.Lock()
 	defer s.pool.Hosts.Unlock()
+	s.maxDelay = maxDelay
+	defer func() { s.maxDelay = 0 }()
 	s.withPlugins(func() {
 		now := time.Now()
 		rival, _ = s.pickAt(l.level, resort{}, now)
 		if rival == nil && l.Host.Eligibility() == hosts.Failing && s.pool.FailOpen.LastResort() {
 			rival, _ = s.pickAt(l.level, resort{failing: true}, now)
+		}
+		if rival == nil && l.Host.Ejection.Cause == outlier.Unreachable { // side by side, both take only one timeout
+			rival, _ = s.pickAt(l.level, resort{unreachable: true}, now)
 		}
 	})
 	return rival
@@ -64,18 +85,18 @@ func (s *Selection) Again(l *Lease) *Lease {
 	return again
 }
 
-// Report records how the attempt went.
-func (l *Lease) Report(r hosts.Report, now time.Time) {
+// Report is hosts.Attempt's, and also tells the breaker and the backend's sources.
+func (l *Lease) Report(r hosts.Report, now time.Time) (failedPassively bool) {
 	p := l.pool
 	if p.Breaker != nil && r.Err == nil {
 		p.Breaker.RecordMetric(r.Status, now.Sub(l.Start))
 	}
-	l.Attempt.Report(r, now)
 	if p.discovers && r.Err != nil && r.Err.Unreachable() {
 		p.Hosts.Lock()
-		defer p.Hosts.Unlock()
 		p.hurryLookups(l.set, now)
+		p.Hosts.Unlock()
 	}
+	return l.Attempt.Report(r, now)
 }
 
 // SetAffinity adds the affinity cookie, or a plugin's headers, for the upstream that served.

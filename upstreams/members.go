@@ -46,6 +46,7 @@ type group struct {
 	balance.Rotation
 	members          []*member
 	passing, failing candidates
+	nextDown         int // whose turn it is among the unreachable
 }
 
 // candidates sorts members that would take a request by how much we would like them to.

@@ -28,13 +28,11 @@ func (s *Selection) acquire(ctx context.Context, now, until time.Time, onWait fu
 	registry, queue := s.pool.Hosts, &s.pool.shared.queue
 	registry.Lock()
 	defer registry.Unlock()
+	s.mayWait = now.Before(until)
 	reason, poll := s.poll(now)
 	if admission.Waits(reason, now, until) {
 		if queue.Len() >= admission.MaxWaiters {
 			return nil, outcome.Refusal(outcome.ConnectionLimit, "too many requests are waiting for an upstream")
-		}
-		if queue.Len() == 0 {
-			s.pool.shared.current.wakeChecks()
 		}
 		queue.Wait(ctx, s, reason, poll, until, onWait)
 		if ctx.Err() != nil {
@@ -64,6 +62,9 @@ func (s *Selection) poll(now time.Time) (reason admission.Reason, again time.Dur
 		s.lease, s.miss = nil, miss{reason: admission.Unavailable}
 		return admission.Unavailable, again
 	}
+	if p.Breaker == nil && !p.hasPlugins && p == p.shared.current {
+		return s.Try(now), again
+	}
 	s.withPlugins(func() { reason = s.Try(now) })
 	return reason, again
 }
@@ -81,6 +82,9 @@ func (s *Selection) Try(now time.Time) admission.Reason {
 	s.lease, s.miss = s.pick(now)
 	if s.lease == nil && s.miss.reason != admission.Full && s.plugins.offered == nil {
 		s.pool.hurryLookups(s.miss.set, now)
+	}
+	if s.mayWait && s.miss.reason == admission.Unavailable && s.pool.shared.queue.Count(admission.Unavailable) == 0 {
+		s.pool.shared.current.wakeChecks()
 	}
 	return s.miss.reason
 }
@@ -107,9 +111,9 @@ func (s *Selection) resolve(expansions []discovery.Expansion, now time.Time) {
 	}
 }
 
-// Waiting is the number of waiting requests.
-func (p *Pool) Waiting() int {
+// Waiting is the number of requests that wait for one reason.
+func (p *Pool) Waiting(reason admission.Reason) int {
 	p.Hosts.Lock()
 	defer p.Hosts.Unlock()
-	return p.shared.queue.Len()
+	return p.shared.queue.Count(reason)
 }

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
+
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/admission"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/balance"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/discovery"
@@ -15,12 +17,22 @@ import (
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 )
 
-// Without a retryable request for this long, the others have to do the exploring.
-const explorerDrought = time.Second
+const (
+	// Without a retryable request for this long, the others have to do the exploring.
+	explorerDrought = time.Second
+
+	// A request tries at most so many upstreams that are known to be down. Pings find out about the rest.
+	maxDownTried = 2
+)
 
 // Selection is one request's search for an upstream. It belongs to the request's
 // goroutine, except while that waits in the queue. It must not be copied once started.
 type Selection struct {
+	// Protect keeps the request from an overloaded upstream, unless stock's random choice would send it there.
+	// A peer that takes on more than it can serve fails its own share too, where stock loses only the faulty one's.
+	Protect bool
+
+	route     uint64
 	pool      *Pool
 	request   discovery.Request
 	balance   balance.Request
@@ -29,17 +41,23 @@ type Selection struct {
 	sets  []*memberSet         // by backend, if any depends on the request
 	tried map[*hosts.Host]bool // true if it failed the request
 
+	first     Lease
+	downTried int // upstreams that were already known to be down
+
 	// These describe the latest pick.
-	lease   *Lease
-	miss    miss
-	sawFull bool
-	plugins pluginAnswers
+	lease                  *Lease
+	miss                   miss
+	sawFull, sawOverloaded bool
+	mayWait                bool
+	maxDelay               time.Duration // if not 0, an upstream that is Busy for so long is of no use
+	plugins                pluginAnswers
 }
 
 // Start begins the search. seed fixes its random choices. Requests that are retryable
 // even once sent are the ones that find out whether an upstream has recovered.
 func (s *Selection) Start(p *Pool, r *http.Request, retryable bool, seed uint64) {
 	s.pool, s.request.Request, s.retryable = p, r, retryable
+	s.route = outlier.RouteKey(r.Method, r.URL.Path)
 	s.balance.Seed(seed)
 	s.balance.Read(p.Policy, r)
 }
@@ -60,7 +78,13 @@ func (s *Selection) MarkTried(l *Lease, failed bool) {
 func (s *Selection) Untry(l *Lease) { delete(s.tried, l.Host) }
 
 // StartOver lets the request return to the upstreams that it has tried.
-func (s *Selection) StartOver() { clear(s.tried) }
+func (s *Selection) StartOver() {
+	clear(s.tried)
+	s.downTried = 0
+}
+
+// Protected reports whether the latest search passed over an overloaded upstream.
+func (s *Selection) Protected() bool { return s.sawOverloaded }
 
 func (s *Selection) setOf(b *backend) *memberSet {
 	set := b.fixed
@@ -103,7 +127,7 @@ type miss struct {
 // pick chooses an upstream and counts the request against it. The lock must be held.
 func (s *Selection) pick(now time.Time) (*Lease, miss) {
 	p, why := s.pool, miss{reason: admission.Unavailable}
-	s.sawFull, s.balance.Picks = false, p.Hosts.Picks
+	s.sawFull, s.sawOverloaded, s.balance.Picks = false, false, p.Hosts.Picks
 	s.balance.Explores = s.retryable || now.Sub(p.shared.lastSafe) > explorerDrought
 	reached := len(p.priorities) - 1
 	for level, backends := range p.priorities {
@@ -126,7 +150,11 @@ func (s *Selection) pick(now time.Time) (*Lease, miss) {
 		if s.sawFull || why.reason == admission.Starting {
 			break
 		}
-		for level := 0; level <= reached && (!last.failing || p.FailOpen.LastResort()); level++ {
+		for n := 0; n <= reached && (!last.failing || p.FailOpen.LastResort()); n++ {
+			level := n
+			if last.unreachable && s.downTried > 0 { // so that a backup gets the other try
+				level = reached - n
+			}
 			if lease, _ := s.pickAt(level, last, now); lease != nil {
 				return lease, miss{}
 			}

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net/http"
+	"net/url"
 	"slices"
 	"sync"
 	"testing"
@@ -163,7 +164,7 @@ func checkAgainstModel(t *testing.T, seed uint64) {
 
 	for range 30 {
 		s := &Selection{tried: tried}
-		s.Start(p, new(http.Request), true, dice.Uint64())
+		s.Start(p, (&http.Request{URL: new(url.URL)}), true, dice.Uint64())
 		var orders [][]*Backend
 		for priority := range 3 {
 			group := slices.DeleteFunc(slices.Clone(p.backends), func(b *backend) bool { return b.Priority != priority || b.weight() == 0 })
@@ -193,7 +194,7 @@ func TestBackendDrawFollowsTheWeights(t *testing.T) {
 	p, counts := newTestPool(t, Config{Backends: backends, Policy: policy(t, "adaptive")}), make([]int, len(weights))
 	for draw := range uint64(200_000) { // even consecutive numbers must come out mixed
 		var s Selection
-		s.Start(p, new(http.Request), true, draw)
+		s.Start(p, (&http.Request{URL: new(url.URL)}), true, draw)
 		counts[s.ranked(p.backends)[0].index]++
 	}
 	for id, weight := range weights {

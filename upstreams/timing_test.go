@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"net/url"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -19,7 +20,7 @@ import (
 )
 
 func acquire(t *testing.T, p *Pool) *Lease {
-	s := selectFrom(p, new(http.Request))
+	s := selectFrom(p, (&http.Request{URL: new(url.URL)}))
 	lease, _ := s.Acquire(t.Context(), time.Now(), time.Time{}, nil)
 	return lease
 }
@@ -52,7 +53,7 @@ func TestUpstreamReturnsAfterAskingForAPause(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			p, start := newTestPool(t, Config{Backends: []*Backend{staticBackend(0, 1)}, Policy: policy(t, "adaptive")}), time.Now()
 			acquire(t, p).Pause("test", retryAfter)
-			s := selectFrom(p, new(http.Request))
+			s := selectFrom(p, (&http.Request{URL: new(url.URL)}))
 			if lease, _ := s.Acquire(t.Context(), start, start.Add(time.Minute), nil); lease == nil || time.Since(start) != want {
 				t.Errorf("Retry-After %v: waited %v, want %v", retryAfter, time.Since(start), want)
 			}
@@ -65,15 +66,15 @@ func TestQueueIsBounded(t *testing.T) {
 		p := newTestPool(t, Config{Backends: []*Backend{staticBackend(0, 1)}, Policy: policy(t, "adaptive")})
 		p.Hosts.Drain("127.0.0.1:1", false)
 		wait := func() *outcome.Error {
-			_, err := selectFrom(p, new(http.Request)).Acquire(t.Context(), time.Now(), time.Now().Add(time.Hour), nil)
+			_, err := selectFrom(p, (&http.Request{URL: new(url.URL)})).Acquire(t.Context(), time.Now(), time.Now().Add(time.Hour), nil)
 			return err
 		}
 		for range admission.MaxWaiters {
 			go func() { _ = wait() }()
 		}
 		synctest.Wait()
-		if err := wait(); p.Waiting() != admission.MaxWaiters || err.Type != outcome.ConnectionLimit {
-			t.Errorf("with %d waiting, got %v", p.Waiting(), err)
+		if err := wait(); p.Waiting(admission.Unavailable) != admission.MaxWaiters || err.Type != outcome.ConnectionLimit {
+			t.Errorf("with %d waiting, got %v", p.Waiting(admission.Unavailable), err)
 		}
 	})
 }
@@ -84,7 +85,7 @@ func TestAddressesFromRequestsTakeBoundedState(t *testing.T) {
 	for n := range 3 * maxMemberSets {
 		repl := caddy.NewEmptyReplacer()
 		repl.Set("host", fmt.Sprint("tenant", n))
-		s := selectFrom(p, new(http.Request).WithContext(context.WithValue(t.Context(), caddy.ReplacerCtxKey, repl)))
+		s := selectFrom(p, (&http.Request{URL: new(url.URL)}).WithContext(context.WithValue(t.Context(), caddy.ReplacerCtxKey, repl)))
 		lease, _ := s.Acquire(t.Context(), time.Now(), time.Time{}, nil)
 		if want := fmt.Sprint("tenant", n, ":1"); lease.Host.Address != want {
 			t.Fatalf("got %s, want %s", lease.Host.Address, want)

@@ -2,20 +2,34 @@ package balance
 
 import "time"
 
-// pickAdaptively draws an upstream by weight, then gives a cheaper rival the chance to
-// take the request. Equals keep their shares, and the work is the same for any pool size.
+// A rival whose share of errors is higher by the first of these wins nothing
+// for having less load, and by the second wins nothing at all.
+const (
+	errorsNoise       = 0.01
+	clearlyMoreErrors = 0.05
+)
+
+// pickAdaptively draws an upstream by weight, as stock would, then gives a cheaper rival the
+// chance to take the request. Equals keep their shares, and the work is the same for any pool size.
 func pickAdaptively[M Member](r *Request, g *Rotation, members []M, now time.Time) int {
-	drawn := drawByWeight(&r.Random, g, members)
-	if len(members) == 1 || r.Explores && members[drawn].AsCandidate().Record.Neglected(r.Picks, len(members), now) {
-		return drawn
+	first := drawByWeight(&r.Random, g, members)
+	if len(members) == 1 {
+		return first
 	}
-	rival := (drawn + 1 + r.Random.IntN(len(members)-1)) % len(members)
-	cost := func(i int) float64 {
-		c := members[i].AsCandidate()
-		return c.Record.Cost(r.Explores, now) * (1 + float64(*c.Load)/c.Weight)
+	second := (first + 1 + r.Random.IntN(len(members)-1)) % len(members)
+	drawn, rival := members[first].AsCandidate(), members[second].AsCandidate()
+	errsMore := rival.Record.Errors() > 1.25*drawn.Record.Errors()+clearlyMoreErrors
+	if errsMore || rival.Record.Overloaded(now) || r.Explores && drawn.Record.Neglected(r.Picks, len(members), now) {
+		return first
 	}
-	if ratio := cost(rival) / cost(drawn); ratio < 1 && r.Random.Float64() >= ratio*ratio {
-		return rival
+	ratio := rival.Record.Cost(r.Explores, now) / drawn.Record.Cost(r.Explores, now)
+	load := func(c *Candidate) float64 { return 1 + float64(c.Record.Load(now))/c.Weight }
+	// An error is often quick, so it makes an upstream look idle.
+	if loads := load(rival) / load(drawn); loads > 1 || rival.Record.Errors() <= drawn.Record.Errors()+errorsNoise {
+		ratio *= loads
 	}
-	return drawn
+	if ratio < 1 && r.Random.Float64() >= ratio*ratio {
+		return second
+	}
+	return first
 }

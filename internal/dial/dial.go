@@ -24,7 +24,7 @@ const defaultFallbackDelay = 300 * time.Millisecond // as in net.Dialer
 func ParseAddress(dial string) (caddy.NetworkAddress, error) {
 	addr, err := caddy.ParseNetworkAddress(dial)
 	if err != nil {
-		return addr, fmt.Errorf("upstream %q: %dc", dial, err)
+		return addr, fmt.Errorf("upstream %q: %w", dial, err)
 	}
 	if addr.PortRangeSize() != 1 {
 		return addr, fmt.Errorf("upstream %q: expected one socket, not a range of ports", dial)

@@ -1,7 +1,6 @@
 package hosts
 
 import (
-	"cmp"
 	"slices"
 	"strconv"
 	"time"
@@ -18,22 +17,45 @@ type Attempt struct {
 	Start time.Time
 
 	peers              Peers
+	judged             outlier.Attempt
 	reported, released bool
 }
 
 // Peers yields the hosts that serve the same backend as an attempt's, that one included.
 type Peers interface{ Hosts(yield func(*Host) bool) }
 
-// Begin counts a request against the host.
-func (h *Host) Begin(peers Peers, now time.Time) Attempt {
-	h.registry.Picks++
+// Begin counts a request against the host. route is its outlier.RouteKey.
+func (h *Host) Begin(route uint64, peers Peers, now time.Time) Attempt {
+	r := h.registry
+	r.Picks++
+	r.pickedAt = now
 	h.Load++
-	h.Record.Begin(h.registry.Picks, now)
 	if h.Ejection.Due { // this is its trial: it stays out unless that succeeds
 		h.Ejection.Extend(now)
 		h.review(now)
 	}
-	return Attempt{Host: h, Start: now, peers: peers}
+	return Attempt{Host: h, Start: now, peers: peers, judged: h.Record.Begin(r.routes.Get(route), r.Picks, now)}
+}
+
+// FailsOnPeers reports whether the attempt's route has lately done nothing but fail on the other hosts.
+func (a *Attempt) FailsOnPeers() bool {
+	a.Host.registry.Lock()
+	defer a.Host.registry.Unlock()
+	return a.judged.Route.FailsOnPeersOf(&a.Host.Record)
+}
+
+// HedgeDelay is how long the attempt must take to be slow for its route, or 0 if it should not be hedged.
+func (a *Attempt) HedgeDelay() time.Duration {
+	a.Host.registry.Lock()
+	defer a.Host.registry.Unlock()
+	return a.judged.Route.HedgeDelay(a.Start)
+}
+
+// NoteHedge is outlier.Route's, for the attempt's route.
+func (a *Attempt) NoteHedge(won bool) {
+	a.Host.registry.Lock()
+	defer a.Host.registry.Unlock()
+	a.judged.Route.NoteHedge(won, time.Now())
 }
 
 // Report is how an attempt ended, up to the response header.
@@ -46,34 +68,35 @@ type Report struct {
 	Waited time.Duration
 	// Excused is true for a failure that says nothing about the upstream.
 	Excused bool
+	// Resent is true for a reused connection that closed, if the request will go again. That is no
+	// failure to show or to count passively, but requests that cannot be resent do better elsewhere.
+	Resent bool
+	// SkipPassive is true if the request has had its one passive failure.
+	SkipPassive bool
 }
 
-// Report records how the attempt went.
-func (a *Attempt) Report(r Report, now time.Time) {
-	h, registry := a.Host, a.Host.registry
-	registry.Lock()
-	defer registry.Unlock()
-	a.endSilence(r.Err == nil)
-	failure := r.failure(registry.typical)
-	if h.PerRequest && r.Err != nil && r.Err.UpstreamFault() { // the error would name the address, which came from a request
+// Report records how the attempt went, and reports whether that was a passive failure.
+func (a *Attempt) Report(r Report, now time.Time) (failedPassively bool) {
+	h := a.Host
+	h.registry.Lock()
+	defer h.registry.Unlock()
+	result, failure := a.classify(r)
+	a.end(result, r.Waited, now)
+	if r.Resent {
+		failure = ""
+	} else if h.PerRequest && r.Err != nil && r.Err.UpstreamFault() { // the error would name the address, which came from a request
 		failure = string(r.Err.Class) + ": " + string(r.Err.Type)
 	}
 	h.stats.noteAttempt(r, failure, now)
 	if r.Excused || r.Err != nil && failure == "" {
-		return
+		return false
 	}
-	if r.Waited >= 0 {
-		h.Record.NoteLatency(r.Waited, failure != "", a.Start, now)
-	}
-	if r.Waited >= 0 && failure == "" {
-		registry.typical = cmp.Or(registry.typical, max(r.Waited, 1))
-		registry.typical += (r.Waited - registry.typical) / 20
-	}
-	h.Record.NoteResult(failure != "")
 	a.judge(failure, r.Err != nil && r.Err.Unreachable(), now)
-	if registry.rules.Passive.FailDuration > 0 {
-		a.checkPassively(r, now)
+	if why := a.passiveFailure(r, now); why != "" {
+		h.failPassively(why, now)
+		return true
 	}
+	return false
 }
 
 // Broke records that the response, already reported, was cut short by the upstream.
@@ -83,90 +106,61 @@ func (a *Attempt) Broke(err error) {
 	defer h.registry.Unlock()
 	h.stats.Failures++
 	h.stats.noteError(failure, now)
-	h.Record.NoteResult(true)
+	h.Record.Broke(a.judged.Route)
 	a.judge(failure, false, now)
 }
 
-// failure says how the attempt counts against its upstream, or "" if it does not.
-func (r Report) failure(typical time.Duration) string {
-	if r.Excused {
-		return ""
+// classify says how the attempt counts, and describes it if it counts against its upstream.
+func (a *Attempt) classify(r Report) (_ outlier.Result, failure string) {
+	switch err := r.Err; {
+	case r.Excused:
+		return outlier.Excused, ""
+	case err == nil && r.Unavailable:
+		return outlier.Failure, "gRPC status 14"
+	case err == nil && r.Status >= 500:
+		return outlier.Failure, "status " + strconv.Itoa(r.Status)
+	case err == nil && r.Status >= 400:
+		return outlier.ClientError, ""
+	case err == nil:
+		return outlier.Success, ""
+	case err.Class == outcome.BadRequest || err.Class == outcome.Local:
+		return outlier.Excused, ""
+	case err.Unreachable():
+		return outlier.NoConnection, err.Error()
+	case err.UpstreamFault():
+		return outlier.Failure, err.Error()
 	}
+	overtaken, failure := r.Err.Class == outcome.Overtaken, "given up after "+r.Waited.Round(time.Millisecond).String()
 	switch {
-	case r.Err == nil && r.Unavailable:
-		return "gRPC status 14"
-	case r.Err == nil && r.Status >= 500:
+	case overtaken && !r.Err.Sent: // it lost a connect race
+		return outlier.NoConnection, failure
+	case a.judged.Route.GaveUpOn(r.Waited, overtaken):
+		return outlier.GivenUp, failure
+	}
+	return outlier.Abandoned, ""
+}
+
+// passiveFailure says why the attempt counts under fail_duration, or "".
+func (a *Attempt) passiveFailure(r Report, now time.Time) string {
+	rule := &a.Host.registry.rules.Passive
+	switch took, limit := now.Sub(a.Start), time.Duration(rule.UnhealthyLatency); {
+	case rule.FailDuration <= 0 || r.SkipPassive:
+	case r.Err != nil:
+		if r.Err.UpstreamFault() && !r.Err.Refused { // stock retries a refused stream without counting it
+			return r.Err.Error()
+		}
+	case slices.ContainsFunc(rule.UnhealthyStatus, func(bad int) bool { return caddyhttp.StatusCodeMatches(r.Status, bad) }):
 		return "status " + strconv.Itoa(r.Status)
-	case r.Err == nil || r.Err.Class == outcome.BadRequest || r.Err.Class == outcome.Local:
-		return ""
-	case r.Err.UpstreamFault():
-		return r.Err.Error()
-	case r.Err.Class == outcome.Overtaken && r.Waited > 3*typical,
-		typical > 0 && r.Waited > 10*typical+100*time.Millisecond:
-		return "given up after " + r.Waited.Round(time.Millisecond).String()
+	case limit > 0 && took >= limit:
+		return "took " + took.Round(time.Millisecond).String()
 	}
 	return ""
 }
 
-// judge ejects or restores the host after an attempt.
-func (a *Attempt) judge(failure string, couldNotConnect bool, now time.Time) {
-	h, e, rules := a.Host, &a.Host.Ejection, &a.Host.registry.rules
-	before := e.Cause
-	switch {
-	case !rules.EjectUnreachable:
-	case couldNotConnect:
-		e.Begin(outlier.Unreachable, failure, now)
-	case e.Cause != outlier.None && a.Start.Before(e.Since):
-		// The attempt is older than the ejection, so it says nothing new.
-	case failure == "":
-		e.End(now)
-	case rules.EjectFaulty && h.Record.Failing() && (e.Cause == outlier.Faulty || a.standsOut()):
-		e.Begin(outlier.Faulty, failure, now)
-	case e.Cause == outlier.Unreachable:
-		e.End(now)
-	}
-	if e.Cause != before {
-		h.review(now)
-	}
-}
-
-// standsOut reports whether the host does worse than some peer,
-// and ejecting it would leave at least half of the backend.
-func (a *Attempt) standsOut() bool {
-	all, ejected, outdone := 0, 1, false
-	for peer := range a.peers.Hosts {
-		all++
-		switch {
-		case peer == a.Host:
-		case peer.Ejection.Cause == outlier.Faulty:
-			ejected++
-		case peer.Ejection.Cause == outlier.None && peer.Eligibility() <= Failing:
-			outdone = outdone || peer.Record.Outdoes(&a.Host.Record)
-		}
-	}
-	return outdone && 2*ejected <= all
-}
-
-func (a *Attempt) checkPassively(r Report, now time.Time) {
-	h, rule := a.Host, &a.Host.registry.rules.Passive
-	if r.Err != nil {
-		if r.Err.UpstreamFault() && !r.Err.Refused { // stock retries a refused stream without counting it
-			h.failPassively(r.Err.Error(), now)
-		}
-		return
-	}
-	if slices.ContainsFunc(rule.UnhealthyStatus, func(bad int) bool { return caddyhttp.StatusCodeMatches(r.Status, bad) }) {
-		h.failPassively("status "+strconv.Itoa(r.Status), now)
-	}
-	if took, limit := now.Sub(a.Start), time.Duration(rule.UnhealthyLatency); limit > 0 && took >= limit {
-		h.failPassively("took "+took.Round(time.Millisecond).String(), now)
-	}
-}
-
-func (a *Attempt) endSilence(answered bool) {
+func (a *Attempt) end(result outlier.Result, took time.Duration, now time.Time) {
 	if !a.reported {
 		a.reported = true
-		a.Host.Record.End(answered)
+		a.Host.Record.End(a.judged, result, took, now)
 	}
 }
 
@@ -176,7 +170,7 @@ func (a *Attempt) Release() {
 	defer a.Host.registry.Unlock()
 	if !a.released {
 		a.released = true
-		a.endSilence(false)
+		a.end(outlier.Excused, 0, time.Time{})
 		a.Host.vacate()
 	}
 }

@@ -39,6 +39,8 @@ type Subject struct {
 	Passing bool
 	// Suspect is true if it is passing, but its last result was a failure.
 	Suspect bool
+	// KeptOut is true if a pass of the check is what it needs in order to serve.
+	KeptOut bool
 	// Urgent is true if it is new, or has been resumed since its last result.
 	Urgent bool
 }
@@ -56,7 +58,8 @@ type Result struct {
 // Subject describes the host to a check.
 func (h *Host) Subject(check Check) Subject {
 	v := h.verdicts[check]
-	return Subject{Host: h, Passing: v.failure == "", Suspect: v.failure == "" && v.streak > 0, Urgent: !v.asked.After(h.resumedAt)}
+	keptOut := !h.drained && (v.failure != "" || v.notReady || check == Readiness && h.pause.active && h.pause.until.IsZero())
+	return Subject{Host: h, KeptOut: keptOut, Passing: v.failure == "", Suspect: v.failure == "" && v.streak > 0, Urgent: !v.asked.After(h.resumedAt)}
 }
 
 // Apply takes the lock, and applies the results of the check with that fingerprint all in one step.

@@ -27,6 +27,7 @@ type Host struct {
 	canonical string
 	listings  int  // by open pools
 	removed   bool // by a reload
+	pinging   bool
 	streams   map[*Stream]struct{}
 
 	drain
@@ -75,6 +76,11 @@ func (h *Host) failedCheck() string {
 		return h.passive.reason
 	}
 	return ""
+}
+
+// Unwell reports whether the host is ejected or overloaded, or is failing the route with that key.
+func (h *Host) Unwell(route uint64, now time.Time) bool {
+	return h.Ejection.Cause != outlier.None || h.Record.Unwell(h.registry.routes.Peek(route), now)
 }
 
 // Warmth is the part of its full share that slow start allows the host.

@@ -25,6 +25,8 @@ type Rules struct {
 	// EjectUnreachable and EjectFaulty allow each cause of ejection.
 	EjectUnreachable, EjectFaulty bool
 	StreamCloseDelay              time.Duration
+	// Ping reports whether a host can be connected to. It is nil if only a request can tell.
+	Ping func(*Host) bool
 	// Notify is told of each change of state, in order, with no lock held.
 	Notify func(Change)
 }
@@ -42,7 +44,9 @@ type Registry struct {
 	rules    Rules
 	observer Observer
 	hosts    map[string]*Host
-	typical  time.Duration // the latency of recent good responses
+	routes   outlier.Routes
+
+	pickedAt, returnedAt time.Time // of the last attempt, and of the last unreachable host to return
 
 	perRequestStats *Stats // shared by the hosts that requests name, to bound metric labels
 

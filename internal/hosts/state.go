@@ -72,6 +72,10 @@ func (h *Host) restate(now time.Time) {
 		h.pause = pause{}
 	}
 	h.Ejection.Due = h.Ejection.Cause != outlier.None && !now.Before(h.Ejection.Until)
+	if h.Ejection.Due && h.pingable(now) {
+		h.Ejection.Extend(now)
+		h.ping()
+	}
 	h.schedule(now)
 
 	state, reason := h.state()

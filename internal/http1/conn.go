@@ -10,6 +10,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -31,6 +32,8 @@ type Options struct {
 	Key string
 	// KeepSurplus keeps more idle connections than MaxIdleConnsPerHost, for a moment.
 	KeepSurplus bool
+	// Yield is called between sending a request and reading its response.
+	Yield func()
 }
 
 // Conn is an HTTP/1.1 connection. It has one owner at a time: an exchange,
@@ -54,11 +57,20 @@ type Conn struct {
 	quiet    func() bool // reports whether the upstream has neither written nor closed
 }
 
+// retired has connections that were closed while idle, for their buffers: the next burst needs as many.
+var retired sync.Pool
+
 // NewConn takes over a socket to the pool's upstream.
 func (p *Pool) NewConn(socket net.Conn, options *Options) *Conn {
 	c := &Conn{socket: socket, pool: p, options: options, quiet: func() bool { return false }}
-	c.in = bufio.NewReaderSize(c, cmp.Or(options.ReadBufferSize, defaultBufferSize))
-	c.out = bufio.NewWriterSize(c, cmp.Or(options.WriteBufferSize, defaultBufferSize))
+	inSize, outSize := cmp.Or(options.ReadBufferSize, defaultBufferSize), cmp.Or(options.WriteBufferSize, defaultBufferSize)
+	if old, ok := retired.Get().(*Conn); ok && old.in.Size() == inSize && old.out.Size() == outSize {
+		c.in, c.out = old.in, old.out
+		c.in.Reset(c)
+		c.out.Reset(c)
+	} else {
+		c.in, c.out = bufio.NewReaderSize(c, inSize), bufio.NewWriterSize(c, outSize)
+	}
 	c.canceler.close = c.close
 	secure, isTLS := socket.(*tls.Conn)
 	if isTLS {

@@ -62,6 +62,7 @@ func (x *Exchange) Do(ctx context.Context, c *Conn) (*http.Response, *outcome.Er
 		_ = b.Close()
 		return nil, err
 	}
+	c.options.Yield() // the response may be there by our next turn
 	res, answered, err := x.readHeader(c)
 	if !b.headerTimer.stop() && err == nil {
 		err = errHeaderTimeout

@@ -75,7 +75,7 @@ func (p *playback) Close() error {
 // Whatever an upstream says, its connection ends up closed, or idle with nothing left in hand.
 func FuzzResponseReader(f *testing.F) {
 	addResponses(f)
-	options := &Options{Transport: &http.Transport{MaxIdleConnsPerHost: 1, MaxResponseHeaderBytes: 512}}
+	options := &Options{Transport: &http.Transport{MaxIdleConnsPerHost: 1, MaxResponseHeaderBytes: 512}, Yield: func() {}}
 	f.Fuzz(func(t *testing.T, wire []byte) {
 		socket, pool := &playback{Reader: strings.NewReader(string(wire))}, &Pool{sweeping: true} // so that no timer starts
 		c := pool.NewConn(socket, options)

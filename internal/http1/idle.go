@@ -131,6 +131,7 @@ func (p *Pool) hasSurplus() bool {
 
 func (p *Pool) closeOldest() {
 	p.conns[0].close()
+	retired.Put(p.conns[0])
 	p.conns[0], p.conns = nil, p.conns[1:]
 }
 

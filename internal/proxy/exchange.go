@@ -44,7 +44,7 @@ type exchange struct {
 	trip  *transport.Trip // for the first attempt
 	final *retries.Attempt
 
-	followsProxy bool // another proxy, such as forward_auth, has set placeholders
+	followsStock bool // reverse_proxy has set placeholders
 	routed       bool // other routes have had it, or its body
 	interimLock  sync.Mutex
 }

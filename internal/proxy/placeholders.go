@@ -9,15 +9,16 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/http1"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/retries"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
 
 const (
-	stockPrefix    = "http.reverse_proxy."
-	upstreamPrefix = stockPrefix + "upstream."
-	attemptsKey    = "http.resilient_proxy.attempts"
+	stockPrefix = "http.reverse_proxy."
+	attemptsKey = "http.resilient_proxy.attempts"
 
 	// placeholdersKey lets a later handler of the same request find the latest placeholders.
 	placeholdersKey = "http.resilient_proxy.placeholders"
@@ -34,7 +35,9 @@ type placeholders struct {
 	setProxyStatus bool
 
 	// The latest attempt.
-	lease      *upstreams.Lease
+	host       *hosts.Host
+	figures    upstreams.Figures
+	begun      time.Duration // after start
 	took       time.Duration
 	delivered  bool
 	faulted    bool
@@ -50,7 +53,7 @@ func (*placeholders) String() string { return "" }
 // providePlaceholders adds the exchange's placeholders to the replacer.
 // The first provider there wins, so a later one chains itself to it.
 func (x *exchange) providePlaceholders() {
-	_, x.followsProxy = x.repl.Get(upstreamPrefix + "host")
+	x.followsStock = transport.StockHasRun(x.in.Context())
 	found, _ := x.repl.Get(placeholdersKey)
 	earlier, ok := found.(*placeholders)
 	if !ok {
@@ -66,7 +69,7 @@ func (x *exchange) providePlaceholders() {
 // describeStart makes the upstream's placeholders describe an attempt that is about to start.
 // Those of a response stay an earlier proxy's until the last attempt, so each sees what the first saw.
 func (x *exchange) describeStart(a *retries.Attempt) {
-	x.placeholders.lease = a.Lease
+	x.placeholders.describeLease(a.Lease)
 	x.override("upstream.address", "upstream.host", "upstream.port", "upstream.requests", "upstream.max_requests", "upstream.fails")
 }
 
@@ -83,15 +86,20 @@ func (x *exchange) describeResult() {
 
 // override deletes what a stock handler before us has set, which would win over ours.
 func (x *exchange) override(prefixes ...string) {
-	if x.followsProxy {
+	if x.followsStock {
 		for _, prefix := range prefixes {
 			x.repl.DeleteByPrefix(stockPrefix + prefix)
 		}
 	}
 }
 
+func (p *placeholders) describeLease(l *upstreams.Lease) {
+	p.host, p.figures, p.begun = l.Host, l.Figures, l.Start.Sub(p.start)
+}
+
 func (p *placeholders) describe(a *retries.Attempt) {
-	p.lease, p.took, p.faulted = a.Lease, a.Took, a.Err != nil && a.Err.Retryable()
+	p.describeLease(a.Lease)
+	p.took, p.faulted = a.Took, a.Err != nil && a.Err.Retryable()
 	if res := a.Response; res != nil {
 		p.status, p.statusText, p.header = res.StatusCode, res.Status, res.Header
 	}
@@ -126,7 +134,7 @@ func (p *placeholders) get(key string) (any, bool) {
 	case key == placeholdersKey:
 		return p, true
 	case key == attemptsKey && p.run == nil:
-		return retries.Describe(p.lease, strconv.Itoa(p.status), p.took), true
+		return retries.Describe(p.host.Address, strconv.Itoa(p.status), p.took), true
 	case key == attemptsKey:
 		return p.run.String(), true
 	case name == "retries" && p.run == nil:
@@ -142,19 +150,19 @@ func (p *placeholders) get(key string) (any, bool) {
 }
 
 func (p *placeholders) attemptPlaceholder(key, name string) (any, bool) {
-	if p.lease == nil {
+	if p.host == nil {
 		return nil, false
 	}
-	if value, ok := p.lease.Host.Endpoint.Placeholder(key); ok {
+	if value, ok := p.host.Endpoint.Placeholder(key); ok {
 		return value, true
 	}
 	switch {
 	case name == "upstream.requests":
-		return p.lease.Requests, true
+		return p.figures.Requests, true
 	case name == "upstream.max_requests":
-		return p.lease.MaxRequests, true
+		return p.figures.MaxRequests, true
 	case name == "upstream.fails":
-		return p.lease.Fails, true
+		return p.figures.Fails, true
 	case p.faulted && name == "is_transport_error":
 		return true, true
 	case p.status != 0:
@@ -173,7 +181,7 @@ func (p *placeholders) responsePlaceholder(name string) (any, bool) {
 		return durationPlaceholder(name, p.took)
 	case "upstream.duration", "upstream.duration_ms":
 		if p.delivered && p.duration > 0 {
-			return durationPlaceholder(name, p.duration-p.lease.Start.Sub(p.start))
+			return durationPlaceholder(name, p.duration-p.begun)
 		}
 	}
 	field, isHeader := strings.CutPrefix(name, "header.")

@@ -4,6 +4,7 @@ import (
 	"io"
 	"maps"
 	"net/http"
+	"runtime"
 	"slices"
 )
 
@@ -19,6 +20,9 @@ func (b *Body) Small() ([]byte, bool) {
 			b.count(b.size)
 		}
 		b.readInBackground() // a read of the client's body cannot be interrupted
+		b.mu.Unlock()
+		runtime.Gosched() // which is usually long enough, and cheaper than a timer
+		b.mu.Lock()
 		b.await(smallBodyWait, func() bool { return !b.reading })
 	}
 	return b.window, b.complete() && b.start == 0 && len(b.window) <= SmallBody

@@ -13,6 +13,7 @@ import (
 	"net/url"
 	"runtime"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -96,7 +97,7 @@ func newHTTPClient(ctx caddy.Context, settings string, adjust func(*reverseproxy
 	t.KeepAlive = cmp.Or(t.KeepAlive, new(reverseproxy.KeepAlive))
 
 	c := &Client{Transport: t, Settings: settings, http: t, proxied: t.NetworkProxyRaw != nil || t.ForwardProxyURL != ""}
-	c.options = http1.Options{Key: settings, KeepSurplus: t.KeepAlive.MaxIdleConnsPerHost == 0}
+	c.options = http1.Options{Key: settings, KeepSurplus: t.KeepAlive.MaxIdleConnsPerHost == 0, Yield: c.Yield}
 	var err error
 	c.Resolver, err = dial.NewResolver(t.Resolver, t.DialTimeout, t.FallbackDelay)
 	if err != nil {
@@ -190,6 +191,11 @@ func (c *Client) Yield() {
 // CanRace reports whether the transport can connect without sending.
 func (c *Client) CanRace() bool { return c.http != nil && !c.speaks("3") }
 
+// CanPing reports whether Ping connects as any request would, with nothing between us and the upstream.
+func (c *Client) CanPing() bool {
+	return c.IsFastCGI() || c.http != nil && !c.proxied && (c.http.TLS == nil || !strings.Contains(c.http.TLS.ServerName, "{"))
+}
+
 // IsFastCGI reports whether the transport is FastCGI, which cannot take a request back.
 func (c *Client) IsFastCGI() bool {
 	_, ok := c.Transport.(*fastcgi.Transport)
@@ -201,7 +207,7 @@ func (c *Client) UsesProxy(e *Endpoint) bool {
 	if c.proxied || c.http == nil {
 		return c.proxied
 	}
-	if c.usesTLS(e) {
+	if c.UsesTLS(e) {
 		return e.envProxiesHTTPS
 	}
 	return e.envProxiesHTTP
@@ -209,14 +215,15 @@ func (c *Client) UsesProxy(e *Endpoint) bool {
 
 // inlines reports whether plain requests to e go through the inline client.
 func (c *Client) inlines(e *Endpoint) bool {
-	return c.inline && !c.UsesProxy(e) && (!c.usesTLS(e) || e.http2With.Load() != c.id)
+	return c.inline && !c.UsesProxy(e) && (!c.UsesTLS(e) || e.http2With.Load() != c.id)
 }
 
 func (c *Client) speaks(version string) bool {
 	return c.http != nil && slices.Contains(c.http.Versions, version)
 }
 
-func (c *Client) usesTLS(e *Endpoint) bool {
+// UsesTLS reports whether requests to e have a TLS handshake.
+func (c *Client) UsesTLS(e *Endpoint) bool {
 	return c.http != nil && c.http.TLS != nil && !slices.Contains(c.http.TLS.ExceptPorts, e.Port)
 }
 

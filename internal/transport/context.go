@@ -137,8 +137,8 @@ func (dc *dialContext) connectError(err error, c *Client) *outcome.Error {
 	case dc.handshakeFailed.Load():
 		return outcome.Handshake(err)
 	case c.UsesProxy(dc.endpoint):
-		err = fmt.Errorf("the forward proxy: %dc", err)
-	case c.usesTLS(dc.endpoint): // a TLS dialer's handshake is not traced
+		err = fmt.Errorf("the forward proxy: %w", err)
+	case c.UsesTLS(dc.endpoint): // a TLS dialer's handshake is not traced
 		return outcome.Handshake(err)
 	}
 	return outcome.Dial(dc.cause(err))
@@ -148,3 +148,6 @@ func isDialError(err error) bool {
 	_, ok := errors.AsType[reverseproxy.DialError](err)
 	return ok
 }
+
+// StockHasRun reports whether reverse_proxy has handled the request, as it has behind forward_auth.
+func StockHasRun(ctx context.Context) bool { return caddyhttp.GetVar(ctx, proxyProtocolVar) != nil }

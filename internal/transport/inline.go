@@ -35,7 +35,7 @@ func (t *Trip) doOnNewConn(ctx context.Context, gate func() bool) (*http.Respons
 		return nil, failure
 	}
 	defer t.Endpoint.Pool.AwaitAccept()()
-	if !t.Client.usesTLS(t.Endpoint) {
+	if !t.Client.UsesTLS(t.Endpoint) {
 		return t.exchange(ctx, t.Endpoint.Pool.NewConn(socket, &t.Client.options), gate)
 	}
 	traced := &tracedSocket{Conn: socket}

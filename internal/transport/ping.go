@@ -45,7 +45,7 @@ func (c *Client) ping(ctx context.Context, e *Endpoint, handshake bool) *outcome
 		return err
 	}
 	target := &url.URL{Scheme: "http", Host: e.hostPort()}
-	if c.usesTLS(e) {
+	if c.UsesTLS(e) {
 		target.Scheme = "https"
 	}
 	dc, start := newDialContext(ctx, e), time.Now()

@@ -58,7 +58,7 @@ func (t *Trip) transportRequest(rt *tracedRoundTrip) (*http.Request, error) {
 	if p, ok := t.Client.Transport.(reverseproxy.ProxyProtocolTransport); ok && p.ProxyProtocolEnabled() {
 		// Connections are pooled by this host, and each belongs to one client.
 		target.Host = url.QueryEscape(clientAddress(rt).String() + "->" + target.Host)
-		if t.Client.http != nil && !t.Client.usesTLS(t.Endpoint) {
+		if t.Client.http != nil && !t.Client.UsesTLS(t.Endpoint) {
 			target.Scheme = "http"
 		}
 	}

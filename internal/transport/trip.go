@@ -101,7 +101,7 @@ func (t *Trip) Recycle() (rawHeader string, ok bool) {
 func (t *Trip) isInline() bool {
 	// An upgrade must leave HTTP/2 out of its handshake, and so cannot share the pool.
 	return t.Client.inlines(t.Endpoint) && t.Request.Method != http.MethodConnect &&
-		(!t.Client.usesTLS(t.Endpoint) || http1.UpgradeType(t.Request.Header) == "")
+		(!t.Client.UsesTLS(t.Endpoint) || http1.UpgradeType(t.Request.Header) == "")
 }
 
 func overtaken() *outcome.Error {

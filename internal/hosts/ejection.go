@@ -1,0 +1,92 @@
+package hosts
+
+import (
+	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
+)
+
+// Unreachable hosts are pinged for this long after the pool's last request.
+const pingsLast = 5 * time.Minute
+
+// judge ejects or restores the host after an attempt.
+func (a *Attempt) judge(failure string, couldNotConnect bool, now time.Time) {
+	h, e, rules := a.Host, &a.Host.Ejection, &a.Host.registry.rules
+	before := e.Cause
+	switch {
+	case !rules.EjectUnreachable:
+	case couldNotConnect:
+		e.Begin(outlier.Unreachable, failure, now)
+	case e.Cause != outlier.None && a.Start.Before(e.Since):
+		// The attempt is older than the ejection, so it says nothing new.
+	case failure == "":
+		h.restore(now)
+	case rules.EjectFaulty && h.Record.Failing() && (e.Cause == outlier.Faulty || a.standsOut()):
+		e.Begin(outlier.Faulty, failure, now)
+	case e.Cause == outlier.Unreachable:
+		h.restore(now)
+	}
+	if e.Cause != before {
+		h.review(now)
+	}
+}
+
+// standsOut reports whether the host does worse than some peer,
+// and ejecting it would leave at least half of the backend.
+func (a *Attempt) standsOut() bool {
+	all, ejected, outdone := 0, 1, false
+	for peer := range a.peers.Hosts {
+		all++
+		switch {
+		case peer == a.Host:
+		case peer.Ejection.Cause == outlier.Faulty:
+			ejected++
+		case peer.Ejection.Cause == outlier.None && peer.Eligibility() <= Failing:
+			outdone = outdone || peer.Record.Outdoes(&a.Host.Record)
+		}
+	}
+	return outdone && 2*ejected <= all
+}
+
+// restore ends an ejection. Upstreams that went away together often
+// return together, so the return of one has the others pinged, once a second at most.
+func (h *Host) restore(now time.Time) {
+	r, returned := h.registry, h.Ejection.Cause == outlier.Unreachable
+	h.Ejection.End(now)
+	if !returned {
+		return
+	}
+	h.Record.Forgive()
+	if now.Sub(r.returnedAt) >= time.Second {
+		r.returnedAt = now
+		for _, other := range r.hosts {
+			if other.pingable(now) {
+				other.ping()
+			}
+		}
+	}
+}
+
+// pingable reports whether a connect of our own, and not a client's request, should find out whether the host is back.
+func (h *Host) pingable(now time.Time) bool {
+	r := h.registry
+	return h.Ejection.Cause == outlier.Unreachable && r.rules.Ping != nil && !h.PerRequest && h.listings > 0 && now.Sub(r.pickedAt) < pingsLast
+}
+
+func (h *Host) ping() {
+	if h.pinging {
+		return
+	}
+	h.pinging = true
+	go func(ping func(*Host) bool) {
+		connected := ping(h)
+		h.registry.Lock()
+		defer h.registry.Unlock()
+		h.pinging = false
+		if connected && h.Ejection.Cause == outlier.Unreachable {
+			now := time.Now()
+			h.restore(now)
+			h.review(now)
+		}
+	}(h.registry.rules.Ping)
+}
