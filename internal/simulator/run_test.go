@@ -1,0 +1,178 @@
+package simulator
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net/http"
+	"net/url"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/healthcheck"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/balance"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/retries"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
+)
+
+// run is one proxy's turn at a draw.
+type run struct {
+	*draw
+	asStock bool
+	replica uint64 // varies the proxy's and the network's randomness, and not the traffic
+	start   time.Time
+
+	pool    *upstreams.Pool
+	policy  *retries.Policy
+	history *retries.History
+	servers map[string]*upstream
+	clients []client
+
+	crasherRepeated atomic.Bool
+
+	mu                      sync.Mutex
+	crashes, failedConnects int
+}
+
+// client is one request, the Sender of its attempts, and how it ended.
+type client struct {
+	*request
+	run          *run
+	random       *rand.Rand
+	http         *http.Request
+	deliveries   int
+	lost, served bool
+	took         time.Duration
+}
+
+func (c *client) streams() bool { return c.route >= 0 && c.run.routes[c.route].kind == "stream" }
+
+func (*client) Describe(a *retries.Attempt) *http.Request { return a.Request }
+func (*client) HasFallback() bool                         { return false }
+func (*client) Log(*retries.Attempt)                      {}
+
+func (c *client) Prepare(a *retries.Attempt) (retries.Trip, *outcome.Error) {
+	a.Request = c.http
+	return &trip{c.run.servers[a.Lease.Host.Address], c, rand.New(rand.NewPCG(c.random.Uint64(), 0)), a.Fresh}, nil
+}
+
+// finish makes the request. Stock is also charged the cost that we are allowed: a GET that was lost
+// when its upstream died is made once more, though only the first that caused it. It has still failed.
+func (c *client) finish() {
+	c.do(0)
+	if !c.run.asStock || !c.lost || c.method != http.MethodGet || c.effect == "crash" && c.run.crasherRepeated.Swap(true) {
+		return
+	}
+	repeat := client{request: c.request, run: c.run}
+	for try := uint64(1); !c.served && repeat.deliveries == 0 && try < 20; try++ {
+		repeat.do(try)
+	}
+}
+
+func (c *client) do(try uint64) {
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	leave, start := time.AfterFunc(c.patience, cancel), time.Now()
+	c.random = rand.New(rand.NewPCG(c.run.seed<<8|c.run.replica, uint64(c.id)<<8|try))
+	c.http = &http.Request{Method: c.method, URL: &url.URL{Path: c.path}}
+	attempts := retries.Run{Policy: c.run.policy, History: c.run.history, Pool: c.run.pool, Sender: c, Request: c.http, Seed: c.random.Uint64()}
+	defer attempts.Close()
+	a, _ := attempts.Do(ctx, start)
+	leave.Stop()
+	c.served, c.took = a != nil && a.Response.StatusCode == http.StatusOK, time.Since(start)
+	if c.served && c.streams() {
+		time.Sleep(c.idle)
+	}
+}
+
+// simulate runs a draw with our defaults, or with the options that give stock's behaviour.
+func simulate(t *testing.T, d *draw, asStock bool, replica uint64) *run {
+	r := &run{draw: d, asStock: asStock, replica: replica, servers: make(map[string]*upstream), clients: make([]client, len(d.requests))}
+	synctest.Test(t, func(t *testing.T) {
+		r.start = time.Now()
+		r.provision(t)
+		defer r.pool.Close(new(sync.WaitGroup))
+		if d.checks == "active" {
+			go healthcheck.Run(t.Context(), t.Context(), r.pool, hosts.Liveness, 2*time.Second, time.Second, r.probe)
+		}
+		if unreachable(d.fault.effect) {
+			time.AfterFunc(d.fault.from+1, r.takeDown)
+		}
+		for i := range d.requests {
+			r.clients[i] = client{request: &d.requests[i], run: r}
+		}
+		slices.SortFunc(r.clients, func(a, b client) int { return int(a.at - b.at) })
+		var clients sync.WaitGroup
+		for i := range r.clients {
+			time.Sleep(r.clients[i].at - time.Since(r.start))
+			clients.Go(r.clients[i].finish)
+		}
+		clients.Wait()
+		t.Cleanup(func() { time.Sleep(time.Minute) }) // for probes to end
+	})
+	return r
+}
+
+func (r *run) takeDown() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, u := range r.servers {
+		if u.index < r.fault.upstreams {
+			u.die()
+		}
+	}
+}
+
+func (r *run) probe(h *hosts.Host) hosts.Result {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+	defer cancel()
+	result := hosts.Result{Host: h, Started: time.Now()}
+	if !r.servers[h.Address].ping(ctx) {
+		result.Failure = "no connection"
+	}
+	return result
+}
+
+func (r *run) provision(t *testing.T) {
+	backend := &upstreams.Backend{Name: upstreams.DefaultBackend, Implicit: true}
+	for i := range r.upstreams {
+		address := fmt.Sprint("127.0.0.1:", i+1) // never dialled
+		backend.Upstreams = append(backend.Upstreams, &reverseproxy.Upstream{Dial: address})
+		r.servers[address] = &upstream{run: r, index: i, random: rand.New(rand.NewPCG(r.seed, uint64(i))), jobs: make(map[*job]bool)}
+	}
+	config := upstreams.Config{Backends: []*upstreams.Backend{backend}, Client: new(transport.Client)}
+	config.Notify = func(hosts.Change) {}
+	config.Ping = func(h *hosts.Host) bool { return r.servers[h.Address].ping(context.Background()) }
+	config.EjectUnreachable, config.EjectFaulty = !r.asStock, !r.asStock
+	switch r.checks {
+	case "passive":
+		config.Passive = reverseproxy.PassiveHealthChecks{FailDuration: caddy.Duration(5 * time.Second), MaxFails: 3}
+	case "active":
+		config.Checks[hosts.Liveness] = hosts.CheckConfig{Fingerprint: "connect", Fails: 1, Passes: 1}
+	}
+	r.policy, r.history = &retries.Policy{CanRace: true}, retries.NewHistory()
+	var lbPolicy []byte
+	if r.asStock {
+		lbPolicy, r.policy.MaxRetries = []byte(`{"policy": "random"}`), new(0)
+	}
+	ctx, cancel := caddy.NewContext(caddy.Context{Context: t.Context()})
+	defer cancel()
+	var err error
+	config.Policy, err = balance.Load(ctx, lbPolicy)
+	if err = errors.Join(err, backend.Provision(ctx, config.Client), r.policy.Provision()); err != nil {
+		t.Fatal(err)
+	}
+	r.pool = upstreams.NewPool(config, nil, nil)
+	r.pool.Activate()
+}

@@ -1,0 +1,239 @@
+package simulator
+
+import (
+	"container/list"
+	"context"
+	"crypto/tls"
+	"io"
+	"math/rand/v2"
+	"net/http"
+	"os"
+	"strconv"
+	"syscall"
+	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
+)
+
+const (
+	dialTimeout = 3 * time.Second
+	restartTime = 3 * time.Second
+	maxIdle     = 32
+)
+
+// upstream is an app server with workers and a queue. The run's lock guards it.
+type upstream struct {
+	*run
+	index     int
+	random    *rand.Rand // for probes
+	idle      int        // connections
+	working   int
+	queue     list.List // of *job
+	jobs      map[*job]bool
+	downUntil time.Duration
+}
+
+// job is a request at an upstream.
+type job struct {
+	request *request
+	effect  string
+	work    time.Duration
+	place   *list.Element
+	timer   *time.Timer // while it is in a worker
+	done    chan struct{}
+	lost    bool
+}
+
+// effect is what the draw's fault is doing to this upstream now.
+func (u *upstream) effect() string {
+	now, f := time.Since(u.start), u.fault
+	switch {
+	case now < u.downUntil:
+		return "down"
+	case u.index < f.upstreams && now >= f.from && now < f.to && f.effect != "crash":
+		return f.effect
+	}
+	return ""
+}
+
+func unreachable(effect string) bool {
+	return effect == "down" || effect == "drops SYNs" || effect == "bad certificate"
+}
+
+// die loses every connection.
+func (u *upstream) die() {
+	for j := range u.jobs {
+		if j.lost = true; j.timer != nil {
+			j.timer.Stop()
+		}
+		j.place, j.timer = nil, nil
+		close(j.done)
+	}
+	clear(u.jobs)
+	u.queue.Init()
+	u.idle, u.working = 0, 0
+}
+
+func (u *upstream) accept(r *request, random *rand.Rand) *job {
+	j, f := &job{request: r, effect: r.effect, work: r.work, done: make(chan struct{})}, u.fault
+	if effect := u.effect(); effect != "" && r.effect == "" && (f.route < 0 || f.route == r.route) && random.Float64() < f.chance {
+		j.effect = effect
+	}
+	switch {
+	case j.effect == "slow":
+		j.work = 10*j.work + 100*time.Millisecond
+	case j.effect != "" && f.cheap, j.effect == "hang":
+		j.work = min(j.work, 200*time.Microsecond)
+	}
+	u.jobs[j], j.place = true, u.queue.PushBack(j)
+	u.startWork()
+	return j
+}
+
+func (u *upstream) startWork() {
+	for u.queue.Len() > 0 && (u.workers == 0 || u.working < u.workers) {
+		j := u.queue.Remove(u.queue.Front()).(*job)
+		u.working++
+		j.place, j.timer = nil, time.AfterFunc(j.work+time.Duration(j.request.id), func() {
+			u.mu.Lock()
+			defer u.mu.Unlock()
+			if j.effect == "crash" {
+				u.downUntil = time.Since(u.start) + restartTime
+				u.crashes++
+				u.die()
+			} else if u.jobs[j] {
+				u.finish(j)
+			}
+		})
+	}
+}
+
+func (u *upstream) finish(j *job) {
+	if j.place != nil {
+		u.queue.Remove(j.place)
+	} else {
+		j.timer.Stop()
+		u.working--
+	}
+	delete(u.jobs, j)
+	close(j.done)
+	u.startWork()
+}
+
+// connect reports whether it reused a connection.
+func (u *upstream) connect(ctx context.Context, fresh bool) (reused bool, err *outcome.Error) {
+	u.mu.Lock()
+	effect := u.effect()
+	if reused = u.idle > 0 && !fresh && !unreachable(effect); reused {
+		u.idle--
+	} else if unreachable(effect) {
+		u.failedConnects++
+	}
+	u.mu.Unlock()
+	switch {
+	case effect == "down":
+		return false, outcome.Dial(syscall.ECONNREFUSED)
+	case effect == "bad certificate":
+		return false, outcome.Handshake(new(tls.CertificateVerificationError{Err: io.EOF}))
+	case effect == "drops SYNs" && sleep(ctx, dialTimeout):
+		return false, outcome.Dial(os.ErrDeadlineExceeded)
+	case ctx.Err() != nil:
+		return false, outcome.Interrupted(ctx)
+	}
+	return reused, nil
+}
+
+// sleep reports whether ctx lasted that long.
+func sleep(ctx context.Context, d time.Duration) bool {
+	if d > 0 {
+		timer := time.NewTimer(d)
+		defer timer.Stop()
+		select {
+		case <-timer.C:
+		case <-ctx.Done():
+		}
+	}
+	return ctx.Err() == nil
+}
+
+// latency is the network's. Its random nanoseconds keep any two events from
+// happening at one instant, when the scheduler would choose their order.
+func latency(random *rand.Rand) { time.Sleep(time.Duration(50_000 + random.IntN(200_000))) }
+
+// trip is a fake round trip.
+type trip struct {
+	*upstream
+	client *client
+	random *rand.Rand
+	fresh  bool
+}
+
+func (t *trip) Reserve() bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.idle > 0 && !t.fresh && !unreachable(t.effect())
+}
+
+func (t *trip) Do(ctx context.Context, gate func() bool) (*http.Response, *outcome.Error) {
+	res, err := t.once(ctx, gate)
+	if err != nil && err.Stale && t.asStock && t.client.method == http.MethodGet { // net/http resends those, with no option set
+		t.fresh = true
+		return t.once(ctx, gate)
+	}
+	return res, err
+}
+
+func (t *trip) once(ctx context.Context, gate func() bool) (*http.Response, *outcome.Error) {
+	latency(t.random)
+	defer latency(t.random)
+	reused, err := t.connect(ctx, t.fresh)
+	if err != nil {
+		return nil, err
+	}
+	if gate != nil && !gate() {
+		return nil, outcome.Interrupted(ctx)
+	}
+	t.mu.Lock()
+	t.client.deliveries++
+	j := t.accept(t.client.request, t.random)
+	t.mu.Unlock()
+	select {
+	case <-j.done:
+	case <-ctx.Done():
+	}
+	t.mu.Lock()
+	if t.jobs[j] && t.notices {
+		t.finish(j)
+	}
+	t.client.lost = t.client.lost || j.lost
+	lost := j.lost || j.effect == "reset"
+	t.mu.Unlock()
+	switch {
+	case ctx.Err() == nil && lost:
+		return nil, outcome.Response(io.EOF, false, reused)
+	case j.effect == "hang":
+		<-ctx.Done()
+	case j.effect == "" && !t.client.streams():
+		sleep(ctx, j.request.idle)
+	}
+	if ctx.Err() != nil {
+		err := outcome.Interrupted(ctx)
+		err.Sent = true
+		return nil, err
+	}
+	t.mu.Lock()
+	t.idle = min(t.idle+1, maxIdle)
+	t.mu.Unlock()
+	status, _ := strconv.Atoi(j.effect)
+	return &http.Response{StatusCode: max(status, http.StatusOK), Body: http.NoBody}, nil
+}
+
+// ping connects, as the pool does to find out whether an upstream is back.
+func (u *upstream) ping(ctx context.Context) bool {
+	u.mu.Lock()
+	random := rand.New(rand.NewPCG(u.random.Uint64(), 0))
+	u.mu.Unlock()
+	latency(random)
+	_, err := u.connect(ctx, true)
+	return err == nil
+}
