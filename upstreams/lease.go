@@ -4,9 +4,8 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
-
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
 )
 
 // Lease is one attempt's place on an upstream. It must be released.

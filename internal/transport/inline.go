@@ -5,7 +5,6 @@ import (
 	"net/http"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/http1"
-
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 )
 

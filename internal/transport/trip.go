@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/http1"
-
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 )
 
