@@ -64,7 +64,8 @@ func (s *Selection) Rival(l *Lease, maxDelay time.Duration) (rival *Lease) {
 		if rival == nil && l.Host.Eligibility() == hosts.Failing && s.pool.FailOpen.LastResort() {
 			rival, _ = s.pickAt(l.level, resort{failing: true}, now)
 		}
-		if rival == nil && l.Host.Ejection.Cause == outlier.Unreachable { // side by side, both take only one timeout
+		// In what looks like an outage, those known to be down go side by side with the rest, so that all take one timeout.
+		if rival == nil && (l.Host.Ejection.Cause == outlier.Unreachable || maxDelay == 0 && len(s.tried) > maxDownTried) {
 			rival, _ = s.pickAt(l.level, resort{unreachable: true}, now)
 		}
 	})

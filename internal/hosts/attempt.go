@@ -91,7 +91,7 @@ func (a *Attempt) Report(r Report, now time.Time) (failedPassively bool) {
 	if r.Excused || r.Err != nil && failure == "" {
 		return false
 	}
-	a.judge(failure, r.Err != nil && r.Err.Unreachable(), now)
+	a.judge(failure, r.Err, now)
 	if why := a.passiveFailure(r, now); why != "" {
 		h.failPassively(why, now)
 		return true
@@ -107,7 +107,7 @@ func (a *Attempt) Broke(err error) {
 	h.stats.Failures++
 	h.stats.noteError(failure, now)
 	h.Record.Broke(a.judged.Route)
-	a.judge(failure, false, now)
+	a.judge(failure, nil, now)
 }
 
 // classify says how the attempt counts, and describes it if it counts against its upstream.

@@ -3,6 +3,7 @@ package hosts
 import (
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
 )
 
@@ -10,13 +11,15 @@ import (
 const pingsLast = 5 * time.Minute
 
 // judge ejects or restores the host after an attempt.
-func (a *Attempt) judge(failure string, couldNotConnect bool, now time.Time) {
+func (a *Attempt) judge(failure string, err *outcome.Error, now time.Time) {
 	h, e, rules := a.Host, &a.Host.Ejection, &a.Host.registry.rules
 	before := e.Cause
 	switch {
 	case !rules.EjectUnreachable:
-	case couldNotConnect:
+	case err != nil && err.Unreachable():
 		e.Begin(outlier.Unreachable, failure, now)
+	case err != nil && !err.Sent && e.Cause == outlier.Unreachable:
+		// It was given up while connecting, which is no sign that the host is back.
 	case e.Cause != outlier.None && a.Start.Before(e.Since):
 		// The attempt is older than the ejection, so it says nothing new.
 	case failure == "":

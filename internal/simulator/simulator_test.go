@@ -176,6 +176,15 @@ func TestNeverWorseThanStock(t *testing.T) {
 	}
 }
 
+// In these draws every upstream of a large pool drops SYNs, and some clients leave during a connect.
+func TestLargeOutageFailsPromptly(t *testing.T) {
+	for _, seed := range []uint64{101022, 103275, 105389} {
+		if c := judge(t, newDraw(seed)); c.closeness > 1 {
+			t.Error(c.text)
+		}
+	}
+}
+
 func TestSeedReplaysARunExactly(t *testing.T) {
 	for seed := range *draws / 2 {
 		d := newDraw(*firstSeed + seed)
