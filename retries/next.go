@@ -89,10 +89,10 @@ func (r *Run) next(ctx context.Context, a *Attempt) *Attempt {
 	r.selection.MarkTried(a.Lease, result.failsUpstream())
 	lease, denied := r.findUpstream(ctx, a, result)
 	switch {
-	case lease == nil && refund != nil:
-		refund()
-		fallthrough
 	case lease == nil:
+		if refund != nil {
+			refund()
+		}
 		return r.deny(denied)
 	case overBudget && lease.Unwell:
 		lease.Release()

@@ -6,16 +6,14 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 	"go.uber.org/zap"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/failopen"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/balance"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/discovery"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
-
-	"github.com/caddyserver/caddy/v2"
-	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
-
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/failopen"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
 )
 

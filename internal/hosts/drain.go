@@ -5,9 +5,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
-
 	"github.com/caddyserver/caddy/v2"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
 )
 
 // Work is what an upstream is still doing.

@@ -18,12 +18,12 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/dial"
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/http1"
-
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy/fastcgi"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/dial"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/http1"
 )
 
 // With fewer requests than this, there is too little to gain from Yield.

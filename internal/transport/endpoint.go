@@ -6,11 +6,11 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/dial"
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/http1"
-
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/dial"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/http1"
 )
 
 const (

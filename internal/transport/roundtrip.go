@@ -9,10 +9,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/http1"
-
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/http1"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 )
 

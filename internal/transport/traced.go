@@ -12,10 +12,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/http1"
-
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/http1"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 )
 
