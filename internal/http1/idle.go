@@ -15,6 +15,8 @@ const (
 	// those past stock's number are surplus: they only bridge the gaps in a heavy load.
 	maxSurplus      = 1024
 	surplusLifetime = 250 * time.Millisecond
+	// A heavy load swings widely. While it lasts, twice what it has just needed stay this long.
+	loadedLifetime = 3 * time.Second
 
 	// A new connection that has had no answer for this long may be waiting for a slot.
 	acceptDelay = 100 * time.Millisecond
@@ -37,7 +39,9 @@ type Pool struct {
 	disabled bool
 	sweeping bool
 	trimming bool
-	waiting  []*bool // new connections that are owed a surplus one's slot, oldest first
+	// Since the last trim: the most that were idle, and the most that the load then took.
+	most, drawn int
+	waiting     []*bool // new connections that are owed a surplus one's slot, oldest first
 }
 
 // NoteKeepAlive learns from "Keep-Alive: timeout=n" when to retire idle
@@ -90,7 +94,7 @@ func (p *Pool) Take(key string) *Conn {
 		}
 		c := p.conns[last]
 		p.conns[last] = nil
-		p.conns = p.conns[:last]
+		p.conns, p.drawn = p.conns[:last], max(p.drawn, p.most-last)
 		p.mu.Unlock()
 		if c.options.Key == key && p.usable(c) {
 			return c
@@ -113,6 +117,7 @@ func (c *Conn) Release() {
 		return
 	}
 	p.conns = append(p.conns, c)
+	p.most = max(p.most, len(p.conns))
 	if !p.sweeping {
 		p.sweeping = true
 		occupied.Store(p, true)
@@ -120,7 +125,7 @@ func (c *Conn) Release() {
 	}
 	p.giveUpSlots()
 	if p.hasSurplus() && !p.trimming {
-		p.trimming = true
+		p.trimming, p.most, p.drawn = true, len(p.conns), 0
 		time.AfterFunc(surplusLifetime, p.trim)
 	}
 }
@@ -138,12 +143,15 @@ func (p *Pool) closeOldest() {
 func (p *Pool) trim() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for p.hasSurplus() && time.Since(epoch)-p.conns[0].idleSince >= surplusLifetime {
+	for p.hasSurplus() {
+		if idle := time.Since(epoch) - p.conns[0].idleSince; idle < surplusLifetime || idle < loadedLifetime && len(p.conns) <= 2*p.drawn {
+			break
+		}
 		p.closeOldest()
 	}
-	p.trimming = p.hasSurplus()
+	p.trimming, p.most, p.drawn = p.hasSurplus(), len(p.conns), 0
 	if p.trimming {
-		time.AfterFunc(surplusLifetime/2, p.trim)
+		time.AfterFunc(surplusLifetime, p.trim)
 	}
 }
 

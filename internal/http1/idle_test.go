@@ -1,0 +1,53 @@
+package http1
+
+import (
+	"math"
+	"net"
+	"net/http"
+	"testing"
+	"testing/synctest"
+	"time"
+)
+
+func TestSurplusLastsOnlyWhileTheLoadNeedsIt(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var pool Pool
+		pool.lostUntil.Store(math.MinInt64) // the test's clock is before the epoch
+		options := &Options{Transport: &http.Transport{MaxIdleConnsPerHost: 32, IdleConnTimeout: time.Minute}, KeepSurplus: true}
+		// waves sends so many requests at once, ten times a second.
+		waves := func(size int, length time.Duration) (dials int) {
+			for range length / (100 * time.Millisecond) {
+				conns := make([]*Conn, size)
+				for i := range conns {
+					if conns[i] = pool.Take(""); conns[i] == nil {
+						socket, _ := net.Pipe()
+						conns[i] = pool.NewConn(socket, options)
+						conns[i].quiet = func() bool { return true }
+						dials++
+					}
+				}
+				for _, c := range conns {
+					c.Release()
+				}
+				time.Sleep(100 * time.Millisecond)
+			}
+			return dials
+		}
+		idle := func() int {
+			pool.mu.Lock()
+			defer pool.mu.Unlock()
+			return len(pool.conns)
+		}
+		if dials := waves(200, time.Second) + waves(120, 2*time.Second) + waves(200, time.Second); dials != 200 {
+			t.Errorf("a load that swings made %d connections, want 200", dials)
+		}
+		if waves(120, 4*time.Second); idle() != 120 {
+			t.Errorf("%d are idle once the load has been lower for long, want 120", idle())
+		}
+		if waves(5, 600*time.Millisecond); idle() != 32 {
+			t.Errorf("%d are idle just after a heavy load, want 32", idle())
+		}
+		pool.CloseIdle()
+		time.Sleep(sweepInterval)
+	})
+}
