@@ -132,3 +132,7 @@ func (p *Policy) mayConsent(req *http.Request) bool {
 	}
 	return slices.ContainsFunc(p.Match, func(set caddyhttp.MatcherSet) bool { return len(expressions(set)) > 0 }) || matches(p.Match, req)
 }
+
+func (p *Policy) retriesOn(class outcome.Class) bool {
+	return slices.Contains(p.conditions.classes, class)
+}

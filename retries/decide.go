@@ -2,7 +2,6 @@ package retries
 
 import (
 	"cmp"
-	"slices"
 	"time"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
@@ -93,7 +92,7 @@ func (p *Policy) budgetRule(state progress, r result) budgetRule {
 // decide reads no clock and changes nothing. The result's verdict must call for a retry.
 func (p *Policy) decide(state progress, r result) decision {
 	return decision{
-		resend: p.mayResend(state, r), toPeer: r.safe && !p.configured() && !p.Pinning && !state.crasher,
+		resend: p.mayResend(state, r), toPeer: r.safe && !p.configured() && !p.Pinning && !state.crasher && p.retriesOn(outcome.EmptyResponse),
 		denied: p.forbids(state, r), budget: p.budgetRule(state, r),
 	}
 }
@@ -112,7 +111,7 @@ func (p *Policy) mayResend(state progress, r result) bool {
 func (p *Policy) forbids(state progress, r result) string {
 	switch {
 	case !r.delivered:
-	case r.err != nil && !slices.Contains(p.conditions.classes, r.err.Class):
+	case r.err != nil && !p.retriesOn(r.err.Class):
 		return deniedCondition
 	case r.verdict == retryByDefault && !r.safe, r.verdict != retryConsented && !r.consented:
 		return deniedUnsafe

@@ -9,6 +9,7 @@ import (
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
 
 func (r *Run) mayRace(a *Attempt) bool {
@@ -122,13 +123,13 @@ func (c *parallelAttempts) overtakeWaiting() {
 	c.waiting = nil
 }
 
-// rival prepares an attempt on the next choice in the same priority, if there is one.
-func (c *parallelAttempts) rival(cause string, maxDelay time.Duration) *Attempt {
+// rival prepares an attempt on the upstream that find leases, if there is one.
+func (c *parallelAttempts) rival(cause string, find func(first *upstreams.Lease) *upstreams.Lease) *Attempt {
 	r := c.run
 	for _, a := range c.running {
 		r.selection.MarkTried(a.Lease, false)
 	}
-	lease := r.selection.Rival(c.running[0].Lease, maxDelay)
+	lease := find(c.running[0].Lease)
 	if lease == nil {
 		return nil
 	}
@@ -148,7 +149,9 @@ func (c *parallelAttempts) race(ctx context.Context) *Attempt {
 	if !connecting || !c.run.Policy.hasRetry(c.run.progress, false) || c.run.Policy.pastWindow(c.run.progress, time.Since(c.run.start)) {
 		return nil
 	}
-	a := c.rival("connect_race", 0)
+	a := c.rival("connect_race", func(first *upstreams.Lease) *upstreams.Lease {
+		return c.run.selection.Race(first, c.running[len(c.running)-1].Lease)
+	})
 	if a != nil {
 		c.launch(ctx, a)
 	}
@@ -169,7 +172,7 @@ func (c *parallelAttempts) hedge(ctx context.Context) {
 	if r.Policy.Hedge.Delay == 0 { // an operator's own delay has no conditions
 		maxDelay = c.hedgeDelay
 	}
-	a := c.rival("hedge", maxDelay)
+	a := c.rival("hedge", func(first *upstreams.Lease) *upstreams.Lease { return r.selection.Rival(first, maxDelay) })
 	if a == nil {
 		refund()
 		return

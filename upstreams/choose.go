@@ -78,7 +78,7 @@ func (s *Selection) pickUnreachable(g *group, members []*member, now time.Time) 
 // unusable reports whether the request must pass m over, and notes why.
 func (s *Selection) unusable(m *member, now time.Time) bool {
 	switch _, tried := s.tried[m.host]; {
-	case tried:
+	case tried, s.raced && m.host.Stalls >= maxStalls:
 	case m.full():
 		s.sawFull, m.host.Wanted = true, true
 	case len(s.tried) > 0 && s.protects(m, now):

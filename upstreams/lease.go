@@ -53,9 +53,22 @@ func (s *Selection) take(m *member, set *memberSet, level int, now time.Time) *L
 
 // Rival leases an untried upstream of the same priority as l, if one is free now.
 // With a maxDelay, it must also be one that is well, and has no request waiting for that long.
-func (s *Selection) Rival(l *Lease, maxDelay time.Duration) (rival *Lease) {
+func (s *Selection) Rival(l *Lease, maxDelay time.Duration) *Lease {
 	s.pool.Hosts.Lock()
 	defer s.pool.Hosts.Unlock()
+	return s.rival(l, maxDelay)
+}
+
+// Race is Rival, for a request whose latest connect, to stalled, is slow.
+func (s *Selection) Race(l, stalled *Lease) *Lease {
+	s.pool.Hosts.Lock()
+	defer s.pool.Hosts.Unlock()
+	stalled.Host.Stalls++
+	s.raced = true
+	return s.rival(l, 0)
+}
+
+func (s *Selection) rival(l *Lease, maxDelay time.Duration) (rival *Lease) {
 	s.maxDelay = maxDelay
 	defer func() { s.maxDelay = 0 }()
 	s.withPlugins(func() {

@@ -22,6 +22,8 @@ const (
 
 	// A request tries at most so many upstreams that are known to be down. Pings find out about the rest.
 	maxDownTried = 2
+	// After one slow connect, a request avoids upstreams where so many hang. Until the first timed out, each would try them all.
+	maxStalls = 8
 )
 
 // Selection is one request's search for an upstream. It belongs to the request's
@@ -41,7 +43,8 @@ type Selection struct {
 	tried map[*hosts.Host]bool // true if it failed the request
 
 	first     Lease
-	downTried int // upstreams that were already known to be down
+	raced     bool // it has met a slow connect
+	downTried int  // upstreams that were already known to be down
 
 	// These describe the latest pick.
 	lease                  *Lease
@@ -79,7 +82,7 @@ func (s *Selection) Untry(l *Lease) { delete(s.tried, l.Host) }
 // StartOver lets the request return to the upstreams that it has tried.
 func (s *Selection) StartOver() {
 	clear(s.tried)
-	s.downTried = 0
+	s.downTried, s.raced = 0, false
 }
 
 // Protected reports whether the latest search passed over an overloaded upstream.

@@ -82,6 +82,9 @@ func (a *Attempt) Report(r Report, now time.Time) (failedPassively bool) {
 	defer h.registry.Unlock()
 	result, failure := a.classify(r)
 	a.end(result, r.Waited, now)
+	if r.Err == nil || r.Err.Sent {
+		h.Stalls = 0
+	}
 	if r.Resent {
 		failure = ""
 	} else if h.PerRequest && r.Err != nil && r.Err.UpstreamFault() { // the error would name the address, which came from a request

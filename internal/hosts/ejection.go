@@ -60,6 +60,7 @@ func (h *Host) restore(now time.Time) {
 		return
 	}
 	h.Record.Forgive()
+	h.Stalls = 0
 	if now.Sub(r.returnedAt) >= time.Second {
 		r.returnedAt = now
 		for _, other := range r.hosts {

@@ -18,7 +18,9 @@ type Host struct {
 	// Load counts its requests and streams, which is what max_requests limits.
 	Load int
 	// Wanted is true if a waiting request has found it full.
-	Wanted   bool
+	Wanted bool
+	// Stalls counts the connects that were slow enough to be raced, since one last succeeded.
+	Stalls   int
 	Name     discovery.NameStatus
 	Record   outlier.Record
 	Ejection outlier.Ejection

@@ -30,7 +30,14 @@ type measure struct {
 	count func(*run) int
 	// slack is how much higher it may be, as a share of stock's count and outright, beyond the noise between replicas.
 	share, slack float64
+	// credit is how much higher it may be for each request that stock fails and we serve, since serving it takes a worker.
+	credit float64
 }
+
+// One failure is taken to be as bad as this many late responses.
+const lateResponsesPerFailure = 10
+
+func failures(r *run) int { return r.countClients(func(c *client) bool { return !c.served }) }
 
 func (r *run) countClients(counts func(*client) bool) (n int) {
 	for i := range r.clients {
@@ -59,17 +66,16 @@ func measuresFor(stock *run) []measure {
 	slices.Sort(waits)
 	slack := 3 + float64(len(stock.clients))/1000
 	measures := []measure{
-		{"failed requests", func(r *run) int { return r.countClients(func(c *client) bool { return !c.served }) }, 0.02, slack},
+		{"failed requests", failures, 0.02, slack, 0},
 		// A request may take two turns to fail, since it may be repeated once.
 		{"slow failures", func(r *run) int {
 			return r.countClients(func(c *client) bool { return timed(c) && !c.served && c.took > 2*longest+time.Second })
-		}, 0, slack},
-	}
-	// Where stock fails more than one request in a hundred, those failures are its tail.
-	if len(waits) == 0 || waits[len(waits)*99/100] == math.MaxInt64 {
-		return measures
+		}, 0, slack, 1},
 	}
 	for _, percentile := range []int{50, 90, 99} {
+		if len(waits) == 0 || waits[len(waits)*percentile/100] == math.MaxInt64 {
+			break // from here on, stock's tail is its failures
+		}
 		if percentile == 50 && stock.fault.effect == "slow" {
 			continue // sharing a slow upstream's queue shortens the tail at the median's cost
 		}
@@ -79,7 +85,7 @@ func measuresFor(stock *run) []measure {
 			return r.countClients(func(c *client) bool {
 				return timed(c) && (!c.served || r.asStock && c.took > limit || c.took > limit+limit/10+5*time.Millisecond)
 			})
-		}, 0.02, slack})
+		}, 0.02, slack, lateResponsesPerFailure})
 	}
 	return measures
 }
@@ -114,10 +120,10 @@ type call struct {
 	text      string
 }
 
-func meanAndVariance(runs []*run, m measure) (mean, variance float64) {
+func meanAndVariance(runs []*run, count func(*run) int) (mean, variance float64) {
 	var squares float64
 	for _, r := range runs {
-		n := float64(m.count(r))
+		n := float64(count(r))
 		mean, squares = mean+n/float64(len(runs)), squares+n*n/float64(len(runs))
 	}
 	return mean, max(squares-mean*mean, 0) / float64(max(len(runs)-1, 1))
@@ -134,10 +140,12 @@ func judge(t *testing.T, d *draw) (closest call) {
 			}
 		}
 		closest = call{closeness: math.Inf(-1)}
-		for _, m := range append(measuresFor(stock[0]), measure{"crashes", func(r *run) int { return r.crashes }, 0, 1}) {
-			theirs, theirVariance := meanAndVariance(stock, m)
-			mine, myVariance := meanAndVariance(ours, m)
-			allowed := m.slack + m.share*theirs + 3*math.Sqrt(theirVariance+myVariance)
+		theirFailures, _ := meanAndVariance(stock, failures)
+		myFailures, _ := meanAndVariance(ours, failures)
+		for _, m := range append(measuresFor(stock[0]), measure{"crashes", func(r *run) int { return r.crashes }, 0, 1, 0}) {
+			theirs, theirVariance := meanAndVariance(stock, m.count)
+			mine, myVariance := meanAndVariance(ours, m.count)
+			allowed := m.slack + m.share*theirs + m.credit*max(theirFailures-myFailures, 0) + 3*math.Sqrt(theirVariance+myVariance)
 			if closeness := (mine - theirs) / allowed; closeness > closest.closeness {
 				closest = call{closeness, fmt.Sprintf("%v: %.1f %s, against stock's %.1f", d, mine, m.name, theirs)}
 			}
@@ -178,7 +186,7 @@ func TestNeverWorseThanStock(t *testing.T) {
 
 // In these draws every upstream of a large pool drops SYNs, and some clients leave during a connect.
 func TestLargeOutageFailsPromptly(t *testing.T) {
-	for _, seed := range []uint64{101022, 103275, 105389} {
+	for _, seed := range []uint64{101022, 103275, 105389, 202250} {
 		if c := judge(t, newDraw(seed)); c.closeness > 1 {
 			t.Error(c.text)
 		}
