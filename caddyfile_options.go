@@ -50,6 +50,16 @@ var options = map[string]option{
 	"retry_timeout": {"<duration>", 1, 1, false, func(p *parser, args []string) error {
 		return parseDurations(args, &made(&p.Retry).Timeout)
 	}},
+	"hold": {"<duration> | off", 1, 1, false, func(p *parser, args []string) error {
+		made(&p.Hold)
+		if strings.EqualFold(args[0], "off") {
+			return nil
+		}
+		if parseDurations(args, p.Hold) != nil {
+			return fmt.Errorf("expected off, or a positive duration with a unit, such as 30s, got %q", args[0])
+		}
+		return nil
+	}},
 	"hedge": {"[<delay>]", 0, 1, false, func(p *parser, args []string) error {
 		return parseDurations(args, &made(&made(&p.Retry).Hedge).Delay)
 	}},

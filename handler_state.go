@@ -15,6 +15,7 @@ import (
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/healthcheck"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/balance"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outage"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/proxy"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/retries"
@@ -54,6 +55,7 @@ func (s *handlerState) provision(ctx caddy.Context, h *Handler) (err error) {
 	if err != nil {
 		return fmt.Errorf("transport: %w", err)
 	}
+	s.proxy.Client.HidesFaults = lb.hidesFaults()
 	s.probes, err = health.Provision(ctx, s.proxy.Client)
 	if err != nil {
 		return err
@@ -82,12 +84,16 @@ func (s *handlerState) provisionPool(ctx caddy.Context, h *Handler, lb *LoadBala
 		SlowStart: time.Duration(h.SlowStart),
 		Rules: hosts.Rules{
 			EjectUnreachable: h.OutlierEjection == nil || *h.OutlierEjection,
+			HidesFaults:      lb.hidesFaults(),
 			StreamCloseDelay: time.Duration(h.StreamCloseDelay),
 			Passive:          *cmp.Or(health.Passive, new(reverseproxy.PassiveHealthChecks)),
 			Checks:           s.probes.Checks(),
 			Notify:           s.announce,
 			Ping:             healthcheck.Ping(s.proxy.Client),
 		},
+	}
+	if lb.hidesFaults() && lb.TryDuration == 0 {
+		s.pool.Hold, s.pool.AlwaysHold = time.Duration(*cmp.Or(h.Hold, new(caddy.Duration(outage.DefaultHold)))), h.Hold != nil
 	}
 	for _, b := range s.pool.Backends {
 		if err := b.Provision(ctx, s.proxy.Client); err != nil {

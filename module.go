@@ -65,6 +65,10 @@ type Handler struct {
 	// Raise a recovered or new upstream's share from 10% to full over this time. Default: off
 	SlowStart caddy.Duration `json:"slow_start,omitempty"`
 
+	// How long into an outage requests wait for a backend's return, or 0 for not at all. Default: 10s for
+	// a backend that has answered before, unless try_duration is set or the error routes have a proxy
+	Hold *caddy.Duration `json:"hold,omitempty"`
+
 	// The status for each type of the proxy's own errors, where the default will not do.
 	ErrorStatus map[outcome.Type]int `json:"error_status,omitempty"`
 
@@ -80,6 +84,8 @@ type LoadBalancing struct {
 	// every upstream not known to be down, and a sent one is repeated once, or until try_duration ends
 	Retries *int `json:"retries,omitempty"`
 }
+
+func (lb *LoadBalancing) hidesFaults() bool { return lb.Retries == nil || *lb.Retries > 0 }
 
 // CaddyModule returns the Caddy module information.
 func (Handler) CaddyModule() caddy.ModuleInfo {
@@ -139,6 +145,12 @@ func (h *Handler) validate() error {
 		return errors.New("lb_try_duration: expected a positive duration")
 	case lb.TryInterval < 0:
 		return errors.New("lb_try_interval: expected a positive duration")
+	case h.Hold != nil && *h.Hold < 0:
+		return errors.New("hold: expected a positive duration or off")
+	case h.Hold != nil && *h.Hold > 0 && lb.TryDuration > 0:
+		return errors.New("hold: expected either hold or lb_try_duration, which replaces it, not both")
+	case h.Hold != nil && *h.Hold > 0 && !lb.hidesFaults():
+		return errors.New("hold: expected either hold or lb_retries 0, which turns it off, not both")
 	case h.SlowStart < 0:
 		return errors.New("slow_start: expected a positive duration")
 	case h.ProxyStatusName != "" && proxy.CheckStatusName(h.ProxyStatusName) != nil:

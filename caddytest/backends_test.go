@@ -76,7 +76,9 @@ func TestBackupServesOnlyWhenThePriorityIsDownOrHasFailedTheRequest(t *testing.T
 	a, b, backup := newUpstreams(t)
 	const config = "resilient_proxy %s %s {\nbackup %s\nlb_retries 5\n%s\n}"
 	c := startCaddy(t, config, a.does(answers(503, "busy")), b.does(answers(503, "busy")), backup, "")
-	c.get("/").expect(t, 503, "busy")
+	c.post().expect(t, 503, "busy")
+	c.get("/").expect(t, 200, "C")
+	equal(t, "requests at A and B", a.count()+b.count(), 3)
 	c.reload(config, a, b, backup, "retry_on 503")
 	c.get("/").expect(t, 200, "C")
 

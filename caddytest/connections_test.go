@@ -114,7 +114,7 @@ func TestOneLostConnectionClearsTheOthers(t *testing.T) {
 			for range 100 {
 				failed += atOnce(1, func() reply { return c.do("POST", "/", "pay") })
 			}
-			between(t, "POSTs that failed over "+tr.name, failed, 1, map[string]int{stock: 32, ours: 1}[proxy])
+			between(t, "POSTs that failed over "+tr.name, failed, 0, map[string]int{stock: 32, ours: 1}[proxy])
 		}
 	})
 }

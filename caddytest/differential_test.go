@@ -169,8 +169,8 @@ var sampleResponses = []string{
 	response("200 OK", "Transfer-Encoding: chunked", "Content-Length: 99", "", "<body>2\r\nok\r\n0\r\n\r\n"),
 	response("200 OK", "Content-Encoding: gzip", fmt.Sprint("Content-Length: ", len(gzipped("packed"))), "", "<body>"+gzipped("packed")),
 	response("200 OK", "Content-Length: 300000", "", "<body>"+noise(300000)),
-	response("200 OK", "Content-Length: 10", "", "<body>short<close>"),
-	response("200 OK", "Transfer-Encoding: chunked", "", "<body>5\r\nshort\r\n<close>"),
+	response("200 OK", "Content-Length: 300000", "", "<body>"+noise(2000)+"<close>"),
+	response("200 OK", "Transfer-Encoding: chunked", "", "<body>7d0\r\n"+noise(2000)+"\r\n<close>"),
 	"HTTP/1.1 103 Early Hints\r\nLink: </a>\r\nConnection: X-Hop\r\nX-Hop: 1\r\n\r\nHTTP/1.1 102 Processing\r\n\r\n" + plainOK,
 	response("599 Odd", "Content-Length: 0", "", ""),
 }

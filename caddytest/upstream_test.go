@@ -30,6 +30,7 @@ type upstream struct {
 	listener      net.Listener
 	slots         int // the most connections that it accepts at once, if not 0
 	configure     func(*http.Server)
+	listening     func(net.Listener)
 
 	hits, conns, open atomic.Int64 // requests other than probes; connections ever, and now
 	probes            atomic.Int64
@@ -122,6 +123,9 @@ func (u *upstream) start() *upstream {
 	server.TLSConfig = &tls.Config{Certificates: []tls.Certificate{mock.Certificate()}, ClientAuth: tls.RequestClientCert}
 	if u.configure != nil {
 		u.configure(server)
+	}
+	if u.listening != nil {
+		u.listening(listener)
 	}
 	if u.slots > 0 {
 		listener = netutil.LimitListener(listener, u.slots)

@@ -119,6 +119,7 @@ type fixedBody []byte
 
 func (b fixedBody) Small() ([]byte, bool) { return b, true }
 func (fixedBody) Intact() bool            { return true }
+func (fixedBody) Broken() bool            { return false }
 
 func (b fixedBody) Open(http.Header) (io.ReadCloser, error) {
 	return io.NopCloser(bytes.NewReader(b)), nil

@@ -64,15 +64,10 @@ func Run(scheduling, probing context.Context, pool *upstreams.Pool, check hosts.
 		case <-r.pool.Wake(r.check):
 			r.launch(func(s hosts.Subject) bool { return s.Urgent })
 			if hurried == nil {
-				hurried = time.After(upstreams.HurriedInterval)
+				hurried = time.After(holdInterval)
 			}
 		case <-hurried:
-			hurried = nil
-			// Those that serve are left alone: more probes could only fail them.
-			if r.pool.Waiting(admission.Unavailable) > 0 {
-				r.launch(func(s hosts.Subject) bool { return s.KeptOut })
-				hurried = time.After(upstreams.HurriedInterval)
-			}
+			hurried = r.hurry()
 		case result := <-r.results:
 			r.take(probing, result)
 		}
@@ -81,6 +76,23 @@ func Run(scheduling, probing context.Context, pool *upstreams.Pool, check hosts.
 	for r.running > 0 {
 		r.take(probing, <-r.results)
 	}
+}
+
+// While requests are on hold, a small pool's probes are this far apart.
+const holdInterval = 50 * time.Millisecond
+
+// hurry probes for the requests that are waiting, if any are, and says when to do so again.
+func (r *rounds) hurry() <-chan time.Time {
+	held := r.pool.Waiting(admission.Restarting) > 0
+	if !held && r.pool.Waiting(admission.Unavailable) == 0 {
+		return nil
+	}
+	// Those that serve are left alone: more probes could only fail them.
+	r.launch(func(s hosts.Subject) bool { return s.KeptOut })
+	if held {
+		return time.After(min(holdInterval*time.Duration(1+r.running/8), upstreams.HurriedInterval))
+	}
+	return time.After(upstreams.HurriedInterval)
 }
 
 func everyone(hosts.Subject) bool { return true }

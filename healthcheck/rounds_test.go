@@ -108,12 +108,12 @@ func TestProbesHurryOnlyWhileRequestsWait(t *testing.T) {
 		})
 		time.Sleep(time.Second)
 		s, start := new(upstreams.Selection), time.Now()
-		s.Start(pool, (&http.Request{URL: new(url.URL)}), true, 0)
+		s.Start(pool, (&http.Request{URL: new(url.URL)}), true, 0, time.Now())
 		if lease, err := s.Acquire(t.Context(), start, start.Add(time.Hour), nil); lease == nil || time.Since(start) > 1300*time.Millisecond {
 			t.Errorf("waited %v for %v", time.Since(start), err)
 		}
-		if time.Sleep(5 * time.Second); probes.Load() != 5 {
-			t.Errorf("got %d probes, want the first and four more", probes.Load())
+		if time.Sleep(5 * time.Second); probes.Load() != 6 {
+			t.Errorf("got %d probes, want the first and five more", probes.Load())
 		}
 	})
 }

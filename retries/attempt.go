@@ -3,6 +3,7 @@ package retries
 import (
 	"bytes"
 	"context"
+	"fmt"
 	"io"
 	"net/http"
 	"strconv"
@@ -52,6 +53,7 @@ type Attempt struct {
 	reported bool                    // and so no other goroutine is still writing to it
 	running  <-chan struct{}         // if the upstream goes on with the request after the attempt
 	isHedge  bool
+	cut      bool  // its response broke after the header
 	refused  bool  // the upstream said that it did not act on the request
 	reserved int64 // for the kept body
 }
@@ -62,6 +64,17 @@ func (a *Attempt) run(ctx context.Context, gate func() bool) {
 		a.running = a.Err.Running
 	}
 	a.end()
+}
+
+// runGuarded is run, where a panic would end the process or leave another goroutine waiting.
+func (a *Attempt) runGuarded(ctx context.Context, gate func() bool) {
+	defer func() {
+		if p := recover(); p != nil {
+			a.Response, a.Err = nil, outcome.Response(fmt.Errorf("the transport panicked: %v", p), true, false)
+			a.end()
+		}
+	}()
+	a.run(ctx, gate)
 }
 
 func (a *Attempt) end() {
@@ -79,6 +92,8 @@ func (a *Attempt) outcome() string {
 	switch {
 	case a.Err != nil:
 		return string(a.Err.Class)
+	case a.cut:
+		return string(outcome.CutResponse)
 	case a.refused:
 		return "refused"
 	case grpcUnavailable(a.Response):

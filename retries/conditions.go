@@ -55,7 +55,7 @@ func (c *conditions) add(word string) error {
 		low, _ := strconv.Atoi(from)
 		high, _ := strconv.Atoi(to)
 		if low < 200 || high < low || high > 599 {
-			return fmt.Errorf("retry_on: expected connect, tls, empty_response, bad_response, timeout, errors, grpc_unavailable, "+
+			return fmt.Errorf("retry_on: expected connect, tls, empty_response, bad_response, cut_response, timeout, errors, grpc_unavailable, "+
 				"a status from 200 to 599 (such as 503, 5xx or 500-504) or a @matcher, got %q", word)
 		}
 		c.statuses = append(c.statuses, [2]int{low, high})
@@ -81,7 +81,8 @@ func grpcUnavailable(res *http.Response) bool {
 	return len(status) > 0 && status[0] == "14"
 }
 
-func isSafe(method string) bool {
+// IsSafe reports whether a request with that method may be repeated without consent.
+func IsSafe(method string) bool {
 	switch method {
 	case http.MethodGet, http.MethodHead, http.MethodOptions, http.MethodTrace, "QUERY":
 		return true
@@ -128,7 +129,7 @@ func (p *Policy) mayConsent(req *http.Request) bool {
 		return false
 	}
 	if len(p.Match) == 0 {
-		return isSafe(req.Method)
+		return IsSafe(req.Method)
 	}
 	return slices.ContainsFunc(p.Match, func(set caddyhttp.MatcherSet) bool { return len(expressions(set)) > 0 }) || matches(p.Match, req)
 }

@@ -25,7 +25,7 @@ const (
 
 // Config says which attempts are retried, and at what cost.
 type Config struct {
-	// The failures to retry: "connect", "tls", "empty_response", "bad_response",
+	// The failures to retry: "connect", "tls", "empty_response", "bad_response", "cut_response",
 	// "timeout", "errors" (all of those), "grpc_unavailable", and statuses such as
 	// "503", "5xx" and "500-504". A request that was not sent is always retried.
 	// Default: "errors", and 502 and 503 for a safe method on an untried upstream

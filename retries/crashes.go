@@ -29,14 +29,15 @@ type suspect struct {
 	crashes  int
 	upstream string // of the last
 	at       time.Time
+	spread   bool // they were at different upstreams
 }
 
 func crashKey(r *http.Request) uint64 {
 	return xxhash.Sum64String(r.Method + " " + r.Host + r.URL.RequestURI())
 }
 
-// add notes a crash, and reports whether the request has been at too many.
-func (c *crashes) add(r *http.Request, upstream string, sent, now time.Time) bool {
+// add notes a crash, and reports whether the request has been at too many, and whether at other upstreams too.
+func (c *crashes) add(r *http.Request, upstream string, sent, now time.Time) (tooMany, spread bool) {
 	key := crashKey(r)
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -49,11 +50,11 @@ func (c *crashes) add(r *http.Request, upstream string, sent, now time.Time) boo
 	}
 	// Requests that were under way together, or that one upstream lost in quick succession, were at one crash.
 	if !sent.Before(s.at) && (upstream != s.upstream || now.Sub(s.at) > crashLength) {
-		s = suspect{s.crashes + 1, upstream, now}
+		s = suspect{s.crashes + 1, upstream, now, s.spread || s.crashes > 0 && upstream != s.upstream}
 	}
 	c.suspects[key] = s
 	c.until.Store(now.Add(crashMemory).Unix())
-	return s.crashes >= maxCrashes
+	return s.crashes >= maxCrashes, s.spread
 }
 
 // clear takes a request that has been served.

@@ -20,6 +20,7 @@ const (
 	deniedCrashes    = "crashes_upstreams"
 	deniedFutile     = "peers_failing"
 	deniedOverload   = "peers_overloaded"
+	deniedHold       = "hold"
 	deniedNowhere    = "no_other_upstream"
 )
 
@@ -155,6 +156,8 @@ func (p *Policy) decideReturn(state progress, r result, retryAfter time.Duration
 	}
 	returns := p.configured() || p.conditions.explicit && state.returns == 0 || r.err != nil && r.err.Refused && state.returns < maxRefusedReturns
 	switch {
+	case !state.untriedOnly && !returns && r.err != nil && r.err.HungUp() && state.returns == 0:
+		return 0, "" // if it has died, the new connection shows that
 	case state.untriedOnly, !returns:
 		return 0, deniedNowhere
 	case p.MaxRetries != nil && state.delivered > *p.MaxRetries: // a free resend takes the place of a return

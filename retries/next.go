@@ -12,6 +12,8 @@ import (
 // A peer that has been silent for this long is no better a place for a resend.
 const peerDelay = time.Second
 
+const restartEvidence = 100 * time.Millisecond
+
 // resultOf reads an ended attempt, with the operator's matchers.
 func (r *Run) resultOf(a *Attempt) result {
 	verdict := r.verdictOf(a)
@@ -21,7 +23,7 @@ func (r *Run) resultOf(a *Attempt) result {
 	return result{
 		verdict: verdict, err: a.Err, delivered: a.delivered(), refused: a.refused,
 		futile: verdict == retryByDefault && a.Lease.FailsOnPeers(),
-		safe:   isSafe(a.Request.Method), consented: r.consents(a), body: r.Body.State(), elapsed: time.Since(r.start),
+		safe:   IsSafe(a.Request.Method), consented: r.consents(a), body: r.Body.State(), elapsed: time.Since(r.start),
 	}
 }
 
@@ -49,14 +51,14 @@ func (r *Run) verdictOf(a *Attempt) retryVerdict {
 // consents reports whether the request may run twice.
 func (r *Run) consents(a *Attempt) bool {
 	if len(r.Policy.Match) == 0 {
-		return isSafe(a.Request.Method)
+		return IsSafe(a.Request.Method)
 	}
 	return matches(r.Policy.Match, r.Sender.Describe(a))
 }
 
 // failsUpstream reports whether the upstream failed the request, in a way that counts towards leaving its priority.
 func (r result) failsUpstream() bool {
-	return r.verdict >= retryWanted && (r.err == nil || r.err.UpstreamFault())
+	return r.verdict != noRetry && (r.err == nil || r.err.UpstreamFault())
 }
 
 // next carries out the decision on a. It returns the attempt that follows, or nil if a is the last.
@@ -87,14 +89,14 @@ func (r *Run) next(ctx context.Context, a *Attempt) *Attempt {
 	}
 	r.untriedOnly = r.untriedOnly || result.verdict == retryByDefault
 	r.selection.MarkTried(a.Lease, result.failsUpstream())
-	lease, denied := r.findUpstream(ctx, a, result)
+	lease, denied := r.findUpstream(ctx, a, result, overBudget)
 	switch {
 	case lease == nil:
 		if refund != nil {
 			refund()
 		}
 		return r.deny(denied)
-	case overBudget && lease.Unwell:
+	case overBudget && lease.Unwell && !r.selection.Restarted(lease, a.Lease.Start):
 		lease.Release()
 		return r.deny(deniedBudget)
 	case result.delivered:
@@ -140,7 +142,7 @@ func (r *Run) refundLast() {
 }
 
 // findUpstream leases an untried upstream at once, or else any after a wait.
-func (r *Run) findUpstream(ctx context.Context, a *Attempt, result result) (_ *upstreams.Lease, denied string) {
+func (r *Run) findUpstream(ctx context.Context, a *Attempt, result result, overBudget bool) (_ *upstreams.Lease, denied string) {
 	if a.Response != nil && !a.refused {
 		if wait := retryAfter(a.Response.Header); wait > time.Until(r.notBefore) {
 			r.notBefore = time.Now().Add(wait)
@@ -152,9 +154,15 @@ func (r *Run) findUpstream(ctx context.Context, a *Attempt, result result) (_ *u
 	if r.selection.Protected() {
 		return nil, deniedOverload
 	}
+	if r.selection.Held() && !r.Policy.configured() {
+		return nil, deniedHold
+	}
 	wait, denied := r.Policy.decideReturn(r.progress, result, time.Until(r.notBefore), r.selection.Random().Float64())
 	if denied != "" {
 		return nil, denied
+	}
+	if overBudget { // by then, the repeats within the budget have shown whether it died
+		wait = max(wait, restartEvidence)
 	}
 	r.setAside(a)
 	until := time.Now().Add(wait)
@@ -185,7 +193,7 @@ func (r *Run) follow(a *Attempt, lease *upstreams.Lease, cause string) *Attempt 
 	}
 	lease.Start = time.Now() // keeping the last response took none of this upstream's time
 	next := r.retry(lease, cause)
-	next.Fresh = r.resent || a.Err != nil && a.Err.Stale && lease.Host == a.Lease.Host // there is only one resend
+	next.Fresh = r.resent || a.Err != nil && a.Err.HungUp() && lease.Host == a.Lease.Host // there is only one repeat
 	return next
 }
 

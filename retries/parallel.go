@@ -2,7 +2,6 @@ package retries
 
 import (
 	"context"
-	"fmt"
 	"slices"
 	"sync"
 	"time"
@@ -20,7 +19,7 @@ func (r *Run) mayRace(a *Attempt) bool {
 func (r *Run) hedgeDelay(a *Attempt) time.Duration {
 	p := r.Policy
 	switch {
-	case p.Hedge == nil || !p.CanHedge || r.Body != nil || r.Upgrade || !p.hasRetry(r.progress, true) || !isSafe(a.Request.Method) || !r.consents(a):
+	case p.Hedge == nil || !p.CanHedge || r.Body != nil || r.Upgrade || !p.hasRetry(r.progress, true) || !IsSafe(a.Request.Method) || !r.consents(a):
 		return 0
 	case p.Hedge.Delay > 0:
 		return time.Duration(p.Hedge.Delay)
@@ -29,7 +28,7 @@ func (r *Run) hedgeDelay(a *Attempt) time.Duration {
 }
 
 // parallelAttempts runs attempts side by side. To send, an attempt must take a send permit:
-// there is one for a connect race, so the request goes out once, and a hedge adds another.
+// there is one for a connect race, so the request goes out once, and a hedge or a rescue adds another.
 type parallelAttempts struct {
 	run     *Run
 	running []*Attempt
@@ -39,6 +38,10 @@ type parallelAttempts struct {
 	hedgeDelay time.Duration
 	hedged     bool
 
+	stuck    chan struct{}
+	rescued  bool
+	handBack chan func() *Attempt // if it has taken over from the request's goroutine
+
 	mu          sync.Mutex
 	sendPermits int
 	waiting     []*Attempt // for a connection, and so for a send permit
@@ -47,9 +50,12 @@ type parallelAttempts struct {
 
 // runParallel runs first, with rivals if it is slow, and returns the attempt whose
 // result stands. By then the others have ended, and all have been reported.
-func (r *Run) runParallel(ctx context.Context, first *Attempt, races bool, hedgeDelay time.Duration) *Attempt {
-	c := &parallelAttempts{run: r, ended: make(chan *Attempt), sendPermits: 1, hedgeDelay: hedgeDelay}
-	defer c.cancelOthers(nil) // if a matcher or a selector panics
+func (r *Run) runParallel(ctx context.Context, first *Attempt, races, rescues bool, hedgeDelay time.Duration) *Attempt {
+	c := r.newParallel(hedgeDelay)
+	if rescues {
+		r.rescue.set(ctx, nil, c)
+		defer r.rescue.set(ctx, nil, nil)
+	}
 	var race, hedge <-chan time.Time
 	if races {
 		race = time.After(first.Lease.Host.Endpoint.RaceDelay())
@@ -58,6 +64,15 @@ func (r *Run) runParallel(ctx context.Context, first *Attempt, races bool, hedge
 		hedge = time.After(hedgeDelay)
 	}
 	c.launch(ctx, first)
+	return c.await(ctx, race, hedge)
+}
+
+func (r *Run) newParallel(hedgeDelay time.Duration) *parallelAttempts {
+	return &parallelAttempts{run: r, ended: make(chan *Attempt), stuck: make(chan struct{}, 1), sendPermits: 1, hedgeDelay: hedgeDelay}
+}
+
+func (c *parallelAttempts) await(ctx context.Context, race, hedge <-chan time.Time) *Attempt {
+	defer c.cancelOthers(nil) // if a matcher or a selector panics
 	for {
 		select {
 		case <-race:
@@ -67,6 +82,8 @@ func (r *Run) runParallel(ctx context.Context, first *Attempt, races bool, hedge
 			}
 		case <-hedge:
 			c.hedge(ctx)
+		case <-c.stuck:
+			c.rescue(ctx)
 		case a := <-c.ended:
 			if c.settle(a) {
 				c.cancelOthers(a)
@@ -90,14 +107,8 @@ func (c *parallelAttempts) launch(ctx context.Context, a *Attempt) {
 	}
 	c.running = append(c.running, a)
 	go func() {
-		defer func() {
-			if p := recover(); p != nil { // off the request's goroutine, it would end the process
-				a.Response, a.Err = nil, outcome.Response(fmt.Errorf("the transport panicked: %v", p), true, false)
-				a.end()
-			}
-			c.ended <- a
-		}()
-		a.run(ctx, gate)
+		a.runGuarded(ctx, gate)
+		c.ended <- a
 	}()
 }
 
@@ -178,8 +189,12 @@ func (c *parallelAttempts) hedge(ctx context.Context) {
 		return
 	}
 	a.isHedge, c.hedged = true, true
-	r.repeats++
 	r.History.count(func(c *Counts) { c.Hedges++ })
+	c.launchRepeat(ctx, a)
+}
+
+func (c *parallelAttempts) launchRepeat(ctx context.Context, a *Attempt) {
+	c.run.repeats++
 	c.mu.Lock()
 	c.sendPermits++
 	c.mu.Unlock()

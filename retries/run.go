@@ -2,11 +2,14 @@ package retries
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
 	"strings"
 	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/sockets"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
@@ -17,7 +20,7 @@ import (
 // maxTrail bounds what a request that is retried for minutes remembers.
 const maxTrail = 32
 
-// Sender turns attempts into round trips. It is only called on the request's goroutine.
+// Sender turns attempts into round trips. It is called on one goroutine at a time.
 type Sender interface {
 	// Prepare sets the attempt's Request, and returns its trip.
 	Prepare(*Attempt) (Trip, *outcome.Error)
@@ -51,7 +54,10 @@ type Run struct {
 	live  *Attempt   // the one whose result is being judged or delivered
 	kept  *Attempt   // the last one with a response, once it has been set aside
 
+	rescue rescue
+
 	progress
+	resumes         int
 	refund          func() // for the latest repeat, if it was charged
 	failedPassively bool
 	notBefore       time.Time      // from Retry-After
@@ -65,16 +71,24 @@ func (r *Run) Do(ctx context.Context, now time.Time) (*Attempt, *outcome.Error) 
 	r.History.noteRequest(now)
 	repeatable := r.Policy.mayConsent(r.Request)
 	r.selection.Protect = !r.Policy.configured() && !r.Policy.conditions.explicit
-	r.selection.Start(r.Pool, r.Request, repeatable, r.Seed)
-	if r.Body != nil && (repeatable || r.Policy.ReadyHeader || isSafe(r.Request.Method)) {
+	r.selection.Start(r.Pool, r.Request, repeatable, r.Seed, now)
+	r.selection.Owner = r
+	r.selection.SetRescuable(repeatable && r.rescuable())
+	if r.Body != nil && (repeatable || r.Policy.ReadyHeader || IsSafe(r.Request.Method)) {
 		r.Body.Record()
 	}
+	return r.loopInTime(ctx, nil)
+}
+
+// loopInTime is loop, within retry_timeout.
+func (r *Run) loopInTime(ctx context.Context, ended *Attempt) (*Attempt, *outcome.Error) {
 	if r.Policy.Timeout == 0 {
-		return r.loop(ctx)
+		return r.loop(ctx, ended)
 	}
-	ctx, r.cancel = context.WithCancelCause(ctx)
-	timer := time.AfterFunc(time.Duration(r.Policy.Timeout), func() { r.cancel(outcome.ErrDeadline) })
-	a, err := r.loop(ctx)
+	ctx, cancel := context.WithCancelCause(ctx)
+	r.cancel = cancel
+	timer := time.AfterFunc(time.Duration(r.Policy.Timeout)-time.Since(r.start), func() { cancel(outcome.ErrDeadline) })
+	a, err := r.loop(ctx, ended)
 	if !timer.Stop() {
 		<-ctx.Done()
 		r.stopped = "retry_timeout"
@@ -83,17 +97,22 @@ func (r *Run) Do(ctx context.Context, now time.Time) (*Attempt, *outcome.Error) 
 	return a, err
 }
 
-func (r *Run) loop(ctx context.Context) (*Attempt, *outcome.Error) {
-	lease, err := r.acquire(ctx, r.start, r.waitUntil())
-	if err != nil {
-		r.stopped = string(err.Type)
-		return nil, err
+// loop makes the attempts that follow a, or all of them if that is nil.
+func (r *Run) loop(ctx context.Context, a *Attempt) (*Attempt, *outcome.Error) {
+	if a == nil {
+		lease, err := r.acquire(ctx, r.start, r.waitUntil())
+		if err != nil {
+			r.stopped = string(err.Type)
+			if r.selection.Held() && ctx.Err() == nil {
+				r.stopped = deniedHold
+			}
+			return nil, err
+		}
+		a = r.attempt(ctx, r.newAttempt(lease))
 	}
-	for a := r.newAttempt(lease); ; {
-		a = r.attempt(ctx, a)
-		next := r.next(ctx, a)
-		if next != nil {
-			a = next
+	for {
+		if next := r.next(ctx, a); next != nil {
+			a = r.attempt(ctx, next)
 			continue
 		}
 		switch {
@@ -115,15 +134,17 @@ func (r *Run) loop(ctx context.Context) (*Attempt, *outcome.Error) {
 func (r *Run) waitUntil() time.Time { return r.start.Add(r.Policy.maxWait()) }
 
 func (r *Run) acquire(ctx context.Context, now, until time.Time) (*upstreams.Lease, *outcome.Error) {
-	if r.Body == nil {
-		return r.selection.Acquire(ctx, now, until, nil)
+	return r.selection.Acquire(ctx, now, until, r.beforeWait)
+}
+
+func (r *Run) beforeWait() {
+	if r.live != nil {
+		r.setAside(r.live)
 	}
-	return r.selection.Acquire(ctx, now, until, func() {
-		// Handlers before us may have copied the request, so a body that we have read cannot be put back.
-		if !r.Sender.HasFallback() {
-			r.Body.ReadAhead()
-		}
-	})
+	// Handlers before us may have copied the request, so a body that we have read cannot be put back.
+	if r.Body != nil && !r.Sender.HasFallback() {
+		r.Body.ReadAhead()
+	}
 }
 
 func (r *Run) newAttempt(lease *upstreams.Lease) *Attempt {
@@ -140,9 +161,13 @@ func (r *Run) newAttempt(lease *upstreams.Lease) *Attempt {
 func (r *Run) attempt(ctx context.Context, a *Attempt) *Attempt {
 	r.live = a
 	if r.prepare(a) {
-		races, hedgeDelay := r.mayRace(a), r.hedgeDelay(a)
+		races, rescues, hedgeDelay := r.mayRace(a), r.mayRescue(a), r.hedgeDelay(a)
 		if races || hedgeDelay > 0 {
-			r.live = r.runParallel(ctx, a, races, hedgeDelay)
+			r.live = r.runParallel(ctx, a, races, rescues, hedgeDelay)
+			return r.live
+		}
+		if rescues {
+			r.live = r.runRescuable(ctx, a)
 			return r.live
 		}
 		a.run(ctx, nil)
@@ -178,23 +203,21 @@ func (r *Run) report(a *Attempt) {
 	if res := a.Response; res != nil {
 		report.Status, report.Unavailable = res.StatusCode, grpcUnavailable(res)
 		report.Excused = r.Policy.ReadyHeader && a.obeyUpstreamState()
-		if res.StatusCode < http.StatusInternalServerError {
-			r.History.crashes.clear(r.Request, a.endedAt)
-		}
 	} else {
-		// An upstream that times out waiting for the client has done nothing wrong.
-		report.Excused = a.Err.Class == outcome.Timeout && body.Reading
+		// An upstream that times out waiting for the client has done nothing wrong, nor has one whose connection the network lost.
+		report.Excused = a.Err.Class == outcome.Timeout && body.Reading || errors.Is(a.Err.Err, sockets.ErrVanished)
 	}
 	if a.delivered() {
 		r.delivered++
 	}
 	r.Sender.Log(a)
-	if a.Err != nil && a.Err.Class == outcome.EmptyResponse {
-		r.crasher = r.History.crashes.add(r.Request, a.Lease.Host.Address, a.Lease.Start, a.endedAt)
+	// A request that makes any upstream hang up says nothing about this one.
+	if a.Err != nil && a.Err.Class == outcome.EmptyResponse && !report.Excused {
+		r.crasher, report.SkipPassive = r.History.crashes.add(r.Request, a.Lease.Host.Address, a.Lease.Start, a.endedAt)
 		report.Resent = r.Policy.mayResend(r.progress, r.resultOf(a))
 	}
 	// Stock's one attempt marks one upstream. It marks more only when told to retry, and then we do if none has had the request.
-	report.SkipPassive = r.failedPassively && (r.delivered > 0 || !r.Policy.configured())
+	report.SkipPassive = report.SkipPassive || r.failedPassively && (r.delivered > 0 || !r.Policy.configured())
 	if a.Lease.Report(report, a.endedAt) {
 		r.failedPassively = true
 	}
@@ -202,8 +225,11 @@ func (r *Run) report(a *Attempt) {
 
 // Close frees what the request still holds. Read the response first.
 func (r *Run) Close() {
-	if r.live != nil {
-		r.live.release()
+	if a := r.live; a != nil {
+		if a.Response != nil && !a.cut && a.Response.StatusCode < http.StatusInternalServerError {
+			r.History.crashes.clear(r.Request, a.endedAt)
+		}
+		a.release()
 	}
 	if r.kept != nil {
 		r.kept.release()
@@ -224,7 +250,7 @@ func (r *Run) Retries() int { return r.retries }
 
 // Eventful reports whether there is more to tell than that one attempt succeeded.
 func (r *Run) Eventful() bool {
-	return r.retries > 0 || r.stopped != "" || r.first.Response == nil || r.first.Response.StatusCode >= 500
+	return r.retries > 0 || r.stopped != "" || r.first.Response == nil || r.first.cut || r.first.Response.StatusCode >= 500
 }
 
 // String gives each attempt's upstream, outcome and time, and why no more were made.

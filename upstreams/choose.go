@@ -32,8 +32,7 @@ func (s *Selection) pickFrom(set *memberSet, among resort, now time.Time) *membe
 
 func (s *Selection) pickReachable(g *group, from *candidates, now time.Time) *member {
 	for _, m := range from.due {
-		// A trial that cannot connect harms no request.
-		if len(s.tried) == 0 && !m.full() && (s.balance.Explores || m.host.Ejection.Cause == outlier.Unreachable) {
+		if len(s.tried) == 0 && !s.held && !m.full() && s.suitsTrial(g, m, now) {
 			return m
 		}
 	}
@@ -50,6 +49,19 @@ func (s *Selection) pickReachable(g *group, from *candidates, now time.Time) *me
 		}
 	}
 	return m
+}
+
+// suitsTrial reports whether the request should be the one to find out whether an ejected member has recovered.
+func (s *Selection) suitsTrial(g *group, m *member, now time.Time) bool {
+	switch e := &m.host.Ejection; e.Cause {
+	case outlier.Unreachable: // a trial that cannot connect harms no request
+		return true
+	case outlier.Silent:
+		harmless := s.balance.Rescuable && s.pool.Hosts.Quick(s.route)
+		return (harmless || s.balance.Explores && now.Sub(e.Until) > harmlessTrialWait) &&
+			(!s.pool.Policy.Pinning() || s.applyPolicy(g, g.members, false, now) == m)
+	}
+	return s.balance.Explores
 }
 
 // protects reports whether m must get no more requests than stock would give it.
@@ -78,11 +90,13 @@ func (s *Selection) pickUnreachable(g *group, members []*member, now time.Time) 
 // unusable reports whether the request must pass m over, and notes why.
 func (s *Selection) unusable(m *member, now time.Time) bool {
 	switch _, tried := s.tried[m.host]; {
-	case tried, s.raced && m.host.Stalls >= maxStalls:
+	case tried, s.raced && m.host.Stalls >= maxStalls, s.held && m.host.Down != nil:
 	case m.full():
 		s.sawFull, m.host.Wanted = true, true
 	case len(s.tried) > 0 && s.protects(m, now):
 		s.sawOverloaded = true
+	case s.rescuing:
+		return m.host.Ejection.Cause != outlier.None || m.Record.Overloaded(now) || m.Record.Stalled(now)
 	default:
 		return s.maxDelay > 0 && (m.Record.Busy(s.maxDelay, now) || m.host.Unwell(s.route, now))
 	}
@@ -95,7 +109,7 @@ func (s *Selection) choose(g *group, members []*member, now time.Time) *member {
 		return nil
 	}
 	// Most requests can use any member, and need no pass over the list.
-	if len(s.tried) == 0 && s.pool.SlowStart == 0 && s.pool.selector == nil {
+	if len(s.tried) == 0 && !s.held && s.pool.SlowStart == 0 && s.pool.selector == nil {
 		if m := s.applyPolicy(g, members, false, now); !m.full() {
 			return m
 		}

@@ -116,5 +116,8 @@ type Config struct {
 	Logger   *zap.Logger
 
 	SlowStart time.Duration
+	// Hold is how long into an outage requests wait. AlwaysHold is true if the operator has set it.
+	Hold       time.Duration
+	AlwaysHold bool
 	hosts.Rules
 }

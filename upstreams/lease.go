@@ -4,6 +4,7 @@ import (
 	"net/http"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/discovery"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
 )
@@ -15,6 +16,8 @@ type Lease struct {
 	Figures Figures
 	// HasPeers is false if its priority has no other upstream.
 	HasPeers bool
+	// HasOthers is false if its pool has none.
+	HasOthers bool
 	// Unwell is true for a retry on an upstream that is itself failing.
 	Unwell bool
 
@@ -40,6 +43,7 @@ func (s *Selection) take(m *member, set *memberSet, level int, now time.Time) *L
 		HasPeers: len(set.serving) > 1 || len(p.priorities[level]) > 1,
 		pool:     p, set: set, member: m, level: level, pluginHeader: s.plugins.header,
 	}
+	l.HasOthers = l.HasPeers || len(p.priorities) > 1
 	l.Unwell = s.tried != nil && h.Unwell(s.route, now)
 	if h.Ejection.Cause == outlier.Unreachable {
 		s.downTried++
@@ -48,6 +52,11 @@ func (s *Selection) take(m *member, set *memberSet, level int, now time.Time) *L
 		p.shared.lastSafe = now
 	}
 	l.Attempt = h.Begin(s.route, set, now)
+	l.Await(s.Owner)
+	if s.held && set.outage.Pacing() {
+		l.Paced = true
+		set.outage.Begin()
+	}
 	return l
 }
 
@@ -85,6 +94,23 @@ func (s *Selection) rival(l *Lease, maxDelay time.Duration) (rival *Lease) {
 	return rival
 }
 
+// Rescue leases an untried upstream that is well, of any priority that the request has reached, if one is free now.
+func (s *Selection) Rescue() (lease *Lease) {
+	s.pool.Hosts.Lock()
+	defer s.pool.Hosts.Unlock()
+	s.rescuing = true
+	defer func() { s.rescuing = false }()
+	s.withPlugins(func() {
+		for level, backends := range s.pool.priorities {
+			lease, _ = s.pickAt(level, resort{}, time.Now())
+			if lease != nil || s.staysAt(backends) {
+				return
+			}
+		}
+	})
+	return lease
+}
+
 // Again leases l's upstream once more in l's place, unless it has since declined requests.
 func (s *Selection) Again(l *Lease) *Lease {
 	s.pool.Hosts.Lock()
@@ -106,7 +132,7 @@ func (l *Lease) Report(r hosts.Report, now time.Time) (failedPassively bool) {
 	}
 	if p.discovers && r.Err != nil && r.Err.Unreachable() {
 		p.Hosts.Lock()
-		p.hurryLookups(l.set, now)
+		p.hurryLookups(l.set, discovery.MinInterval, now)
 		p.Hosts.Unlock()
 	}
 	return l.Attempt.Report(r, now)

@@ -1,6 +1,7 @@
 package upstreams
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"net/netip"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/discovery"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outage"
 )
 
 const (
@@ -37,6 +39,13 @@ func (p *Pool) inheritMembers(b *backend, predecessor *Pool, snapshot hosts.Snap
 	if !b.spec.PerRequest() {
 		b.fixed = b.latestSet()
 	}
+	for _, old := range old {
+		for key, set := range b.sets {
+			if was := cmp.Or(old.sets[key], old.fixed); was != nil && old.Name == b.Name {
+				set.outage.Inherit(&was.outage)
+			}
+		}
+	}
 }
 
 // setFor finds or makes the set for a request's expansion.
@@ -46,7 +55,12 @@ func (p *Pool) setFor(b *backend, e discovery.Expansion, now time.Time) *memberS
 		if len(b.sets) >= maxMemberSets {
 			slices.MinFunc(slices.Collect(maps.Values(b.sets)), byUse).evict()
 		}
+		var previous outage.Outage
+		if !b.spec.Templated && len(b.sets) > 0 { // a plugin has changed its answer
+			previous = b.latestSet().outage
+		}
 		set = p.newMemberSet(b, e, nil)
+		set.outage.Inherit(&previous)
 	}
 	set.usedAt = now
 	p.refresh(set, now)
@@ -126,8 +140,8 @@ func (p *Pool) refresh(set *memberSet, now time.Time) {
 	})
 }
 
-func (p *Pool) hurryLookups(set *memberSet, now time.Time) {
-	if set.Hurry() {
+func (p *Pool) hurryLookups(set *memberSet, interval time.Duration, now time.Time) {
+	if set.Hurry(interval) {
 		p.refresh(set, now)
 	}
 }

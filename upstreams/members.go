@@ -8,6 +8,7 @@ import (
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/balance"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/discovery"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outage"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
 )
 
@@ -23,22 +24,27 @@ func (m *member) full() bool { return m.maxRequests > 0 && m.host.Load >= m.maxR
 // memberSet is the upstreams of one expansion of a backend.
 type memberSet struct {
 	discovery.Expansion
-	backend *backend
-	timer   *time.Timer // for its next lookup
-	usedAt  time.Time
-	dropped bool // its hosts are no longer listed on its account
+	pool         *Pool
+	backend      *backend
+	watchedUntil time.Time
+	outage       outage.Outage
+	timer        *time.Timer // for its next lookup
+	usedAt       time.Time
+	dropped      bool // its hosts are no longer listed on its account
 
 	members    []*member // with a static fallback that is not in use
 	serving    []*member // without it
 	groups     []*group  // by rank
 	tokens     map[string]bool
 	badAddress bool
+	changedAt  time.Time
 
-	sortedAt uint64 // the registry's version
-	spreads  bool   // fail_open's percentage applies
-	failed   int    // members that fail a check
-	awaited  int    // members that wait for their first readiness result
-	invalid  string // why, or ""
+	sortedAt  uint64    // the registry's version
+	spreads   bool      // fail_open's percentage applies
+	failed    int       // members that fail a check
+	awaited   int       // members that wait for their first readiness result
+	invalid   string    // why, or ""
+	awaySince time.Time // unless it has a usable member, or none is expected back
 }
 
 // group is the members of one SRV priority, or all of them.
@@ -58,7 +64,7 @@ type candidates struct {
 }
 
 func (p *Pool) newMemberSet(b *backend, e discovery.Expansion, snapshot hosts.Snapshot) *memberSet {
-	set := &memberSet{Expansion: e, backend: b, dropped: p.closed}
+	set := &memberSet{Expansion: e, pool: p, backend: b, dropped: p.closed}
 	b.sets[e.Key] = set
 	p.setMembers(set, snapshot)
 	return set
@@ -69,7 +75,7 @@ func (p *Pool) setMembers(set *memberSet, snapshot hosts.Snapshot) {
 	b, found, previous := set.backend, set.Found(), set.members
 	size := len(found) + len(set.Static)
 	set.members, set.serving = make([]*member, 0, size), make([]*member, 0, size)
-	set.groups, set.tokens, set.badAddress, set.sortedAt = nil, nil, false, 0
+	set.groups, set.tokens, set.badAddress, set.sortedAt, set.changedAt = nil, nil, false, 0, time.Now()
 	for i, u := range slices.Concat(found, set.Static) {
 		h, err := p.Hosts.Host(u.Address, b.spec.Templated && !b.spec.Lists(u.Address), p.Checks, snapshot)
 		if err != nil {
@@ -127,7 +133,7 @@ func (set *memberSet) drop() {
 	}
 }
 
-// Hosts implements hosts.Peers.
+// Hosts implements hosts.Backend.
 func (set *memberSet) Hosts(yield func(*hosts.Host) bool) {
 	for _, m := range set.serving {
 		if !yield(m.host) {
@@ -147,7 +153,7 @@ func (p *Pool) sort(set *memberSet) {
 	}
 	set.sortedAt, set.invalid = p.Hosts.Version, set.whyInvalid()
 	set.awaited, set.failed = counts[hosts.Awaited], counts[hosts.Failing]
-	set.spreads = p.FailOpen.Spreads(counts[hosts.Passing], set.failed)
+	set.spreads, set.awaySince = p.FailOpen.Spreads(counts[hosts.Passing], set.failed), set.whenAway()
 	for _, g := range set.groups {
 		g.passing.clear()
 		g.failing.clear()
@@ -168,7 +174,7 @@ func (c *candidates) clear() { *c = candidates{c.good[:0], c.due[:0], c.faulty[:
 func (c *candidates) add(m *member, pinning bool) {
 	e := &m.host.Ejection
 	switch {
-	case e.Cause == outlier.None, e.Due && pinning: // a pinned upstream is tried by its own clients
+	case e.Cause == outlier.None, e.Due && pinning && e.Cause != outlier.Silent: // a pinned upstream is tried by its own clients
 		c.good = append(c.good, m)
 		return
 	case e.Due:
@@ -185,7 +191,7 @@ func (c *candidates) add(m *member, pinning bool) {
 func (c *candidates) reachable(yield func(*member) bool) {
 	for _, members := range [...][]*member{c.good, c.faulty} {
 		for _, m := range members {
-			if m.host.Ejection.Cause != outlier.Unreachable && !yield(m) {
+			if !m.host.Ejection.Cause.Down() && !yield(m) {
 				return
 			}
 		}

@@ -38,6 +38,7 @@ type sharedState struct {
 	current     *Pool
 	pools       int // that are not closed
 	queue       admission.Queue
+	recovery    recovery
 	lastSafe    time.Time // when a request last came that could be retried
 	failingOpen bool      // as last announced
 }

@@ -1,6 +1,7 @@
 package upstreams
 
 import (
+	"cmp"
 	"context"
 	"time"
 
@@ -30,6 +31,12 @@ func (s *Selection) acquire(ctx context.Context, now, until time.Time, onWait fu
 	defer registry.Unlock()
 	s.mayWait = now.Before(until)
 	reason, poll := s.poll(now)
+	if s.Owner != nil && !s.asked && admission.Waits(reason, now, until) {
+		s.unlocked(func() { s.fallsBack = !s.pool.AlwaysHold && s.Owner.HasFallback() })
+		s.asked = true
+		now = time.Now()
+		reason, poll = s.poll(now)
+	}
 	if admission.Waits(reason, now, until) {
 		if queue.Len() >= admission.MaxWaiters {
 			return nil, outcome.Refusal(outcome.ConnectionLimit, "too many requests are waiting for an upstream")
@@ -40,10 +47,13 @@ func (s *Selection) acquire(ctx context.Context, now, until time.Time, onWait fu
 		}
 	}
 	if s.lease == nil {
-		return nil, s.miss.err()
+		return nil, cmp.Or(s.outageErr(), s.miss.err())
 	}
 	return s.lease, nil
 }
+
+// Arrival implements admission.Request.
+func (s *Selection) Arrival() time.Time { return s.arrival }
 
 // Poll implements admission.Request.
 func (s *Selection) Poll() (admission.Reason, time.Duration) { return s.poll(time.Now()) }
@@ -63,9 +73,16 @@ func (s *Selection) poll(now time.Time) (reason admission.Reason, again time.Dur
 		return admission.Unavailable, again
 	}
 	if p.Breaker == nil && !p.hasPlugins && p == p.shared.current {
-		return s.Try(now), again
+		reason = s.Try(now)
+	} else {
+		s.withPlugins(func() { reason = s.Try(now) })
 	}
-	s.withPlugins(func() { reason = s.Try(now) })
+	if reason == admission.Restarting { // nothing announces the end of a hold
+		again = cmp.Or(again, time.Second)
+		if s.holdUntil.After(now) {
+			again = min(again, s.holdUntil.Sub(now))
+		}
+	}
 	return reason, again
 }
 
@@ -81,10 +98,16 @@ func (s *Selection) Try(now time.Time) admission.Reason {
 	}
 	s.lease, s.miss = s.pick(now)
 	if s.lease == nil && s.miss.reason != admission.Full && s.plugins.offered == nil {
-		s.pool.hurryLookups(s.miss.set, now)
+		s.pool.hurryLookups(s.miss.set, discovery.MinInterval, now)
 	}
-	if s.mayWait && s.miss.reason == admission.Unavailable && s.pool.shared.queue.Count(admission.Unavailable) == 0 {
-		s.pool.shared.current.wakeChecks()
+	shared, reason := s.pool.shared, s.miss.reason
+	if (reason == admission.Restarting || reason == admission.Unavailable && s.mayWait) && shared.queue.Count(reason) == 0 {
+		shared.current.wakeChecks()
+	}
+	if reason == admission.Unavailable && s.pool.HidesFaults {
+		for _, set := range s.away {
+			shared.watch(set, now.Add(idleStep))
+		}
 	}
 	return s.miss.reason
 }

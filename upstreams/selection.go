@@ -24,7 +24,16 @@ const (
 	maxDownTried = 2
 	// After one slow connect, a request avoids upstreams where so many hang. Until the first timed out, each would try them all.
 	maxStalls = 8
+	// A silent upstream waits this long for a trial that could be rescued, before any will do.
+	harmlessTrialWait = 30 * time.Second
 )
+
+// Owner is the request that a Selection is for.
+type Owner interface {
+	hosts.Request
+	// HasFallback reports whether the error routes have another proxy for it. The lock is not held.
+	HasFallback() bool
+}
 
 // Selection is one request's search for an upstream. It belongs to the request's
 // goroutine, except while that waits in the queue. It must not be copied once started.
@@ -33,6 +42,10 @@ type Selection struct {
 	// A peer that takes on more than it can serve fails its own share too, where stock loses only the faulty one's.
 	Protect bool
 
+	// Owner, if not nil, is the request.
+	Owner Owner
+
+	arrival   time.Time
 	route     uint64
 	pool      *Pool
 	request   discovery.Request
@@ -42,6 +55,7 @@ type Selection struct {
 	sets  []*memberSet         // by backend, if any depends on the request
 	tried map[*hosts.Host]bool // true if it failed the request
 
+	hold
 	first     Lease
 	raced     bool // it has met a slow connect
 	downTried int  // upstreams that were already known to be down
@@ -51,18 +65,22 @@ type Selection struct {
 	miss                   miss
 	sawFull, sawOverloaded bool
 	mayWait                bool
+	rescuing               bool
 	maxDelay               time.Duration // if not 0, an upstream that is Busy for so long is of no use
 	plugins                pluginAnswers
 }
 
 // Start begins the search. seed fixes its random choices. Requests that are retryable
 // even once sent are the ones that find out whether an upstream has recovered.
-func (s *Selection) Start(p *Pool, r *http.Request, retryable bool, seed uint64) {
-	s.pool, s.request.Request, s.retryable = p, r, retryable
+func (s *Selection) Start(p *Pool, r *http.Request, retryable bool, seed uint64, now time.Time) {
+	s.pool, s.request.Request, s.retryable, s.arrival = p, r, retryable, now
 	s.route = outlier.RouteKey(r.Method, r.URL.Path)
 	s.balance.Seed(seed)
 	s.balance.Read(p.Policy, r)
 }
+
+// SetRescuable says that the request would go to another upstream too, were it stuck.
+func (s *Selection) SetRescuable(is bool) { s.balance.Rescuable = is }
 
 // Random is the request's source of randomness.
 func (s *Selection) Random() *rand.Rand { return &s.balance.Random }
@@ -74,6 +92,9 @@ func (s *Selection) MarkTried(l *Lease, failed bool) {
 		s.tried = make(map[*hosts.Host]bool)
 	}
 	s.tried[l.Host] = failed
+	if l.Unreached && s.pool.Hold > 0 {
+		s.unreached = append(s.unreached, l.Host)
+	}
 }
 
 // Untry undoes MarkTried.
@@ -82,7 +103,7 @@ func (s *Selection) Untry(l *Lease) { delete(s.tried, l.Host) }
 // StartOver lets the request return to the upstreams that it has tried.
 func (s *Selection) StartOver() {
 	clear(s.tried)
-	s.downTried, s.raced = 0, false
+	s.downTried, s.raced, s.held = 0, false, false
 }
 
 // Protected reports whether the latest search passed over an overloaded upstream.
@@ -131,11 +152,16 @@ func (s *Selection) pick(now time.Time) (*Lease, miss) {
 	p, why := s.pool, miss{reason: admission.Unavailable}
 	s.sawFull, s.sawOverloaded, s.balance.Picks = false, false, p.Hosts.Picks
 	s.balance.Explores = s.retryable || now.Sub(p.shared.lastSafe) > explorerDrought
+	s.away, s.holding, s.paced = s.away[:0], false, nil
 	reached := len(p.priorities) - 1
 	for level, backends := range p.priorities {
 		lease, stop := s.pickAt(level, resort{}, now)
 		if lease != nil {
 			return lease, miss{}
+		}
+		if s.paced != nil {
+			s.away = nil
+			return nil, miss{s.beginHold(now), s.paced}
 		}
 		if stop.pending() {
 			why.reason = admission.Starting
@@ -143,11 +169,15 @@ func (s *Selection) pick(now time.Time) (*Lease, miss) {
 		if why.set == nil || why.set.invalid != "" {
 			why.set = stop
 		}
-		if slices.ContainsFunc(backends, func(b *backend) bool { return s.keepsPriority(s.setOf(b)) }) {
+		if s.staysAt(backends) {
 			why.set, reached = stop, level
 			break
 		}
 	}
+	if !s.sawFull && (s.forgetReturned(now) || s.pardon(reached, now)) {
+		return s.pick(now)
+	}
+	s.holding = s.mayHold(now)
 	for _, last := range lastResorts {
 		if s.sawFull || why.reason == admission.Starting {
 			break
@@ -164,6 +194,8 @@ func (s *Selection) pick(now time.Time) (*Lease, miss) {
 	}
 	switch {
 	case why.reason == admission.Starting:
+	case s.holding:
+		why.reason = s.beginHold(now)
 	case s.sawFull:
 		why.reason = admission.Full
 	case why.set.invalid != "":
@@ -180,8 +212,18 @@ func (s *Selection) pickAt(level int, among resort, now time.Time) (*Lease, *mem
 	var stop *memberSet
 	for _, b := range s.ranked(s.pool.priorities[level]) {
 		set := s.setOf(b)
-		if m := s.pickFrom(set, among, now); m != nil {
-			return s.take(m, set, level, now), nil
+		if s.awaitsTurn(set, now) {
+			s.paced = set
+			return nil, set
+		}
+		away := !set.awaySince.IsZero()
+		if !away || !s.holding {
+			if m := s.pickFrom(set, among, now); m != nil {
+				return s.take(m, set, level, now), nil
+			}
+		}
+		if away && among == (resort{}) {
+			s.away = append(s.away, set)
 		}
 		if stop == nil || stop.invalid != "" || set.pending() {
 			stop = set
@@ -194,15 +236,18 @@ func (s *Selection) pickAt(level int, among resort, now time.Time) (*Lease, *mem
 	return nil, stop
 }
 
-// keepsPriority reports whether the set keeps this request from moving to the next priority.
-func (s *Selection) keepsPriority(set *memberSet) bool {
-	return s.startsUp(set) || slices.ContainsFunc(set.groups, func(g *group) bool { return s.stillHas(&g.passing) })
+// staysAt reports whether a priority's backends keep this request from moving to the next.
+func (s *Selection) staysAt(backends []*backend) bool {
+	return slices.ContainsFunc(backends, func(b *backend) bool {
+		set := s.setOf(b)
+		return s.startsUp(set) || slices.ContainsFunc(set.groups, func(g *group) bool { return s.stillHas(&g.passing) })
+	})
 }
 
 // stillHas reports whether some reachable member has not failed this request.
 func (s *Selection) stillHas(from *candidates) bool {
 	for m := range from.reachable {
-		if !s.tried[m.host] {
+		if !s.tried[m.host] && (!s.held || m.host.Down == nil) {
 			return true
 		}
 	}

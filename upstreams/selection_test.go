@@ -46,7 +46,7 @@ func policy(t *testing.T, name string) *balance.Policy {
 
 func selectFrom(p *Pool, r *http.Request) *Selection {
 	s := new(Selection)
-	s.Start(p, r, true, 0)
+	s.Start(p, r, true, 0, time.Now())
 	return s
 }
 
@@ -164,7 +164,7 @@ func checkAgainstModel(t *testing.T, seed uint64) {
 
 	for range 30 {
 		s := &Selection{tried: tried}
-		s.Start(p, (&http.Request{URL: new(url.URL)}), true, dice.Uint64())
+		s.Start(p, (&http.Request{URL: new(url.URL)}), true, dice.Uint64(), time.Now())
 		var orders [][]*Backend
 		for priority := range 3 {
 			group := slices.DeleteFunc(slices.Clone(p.backends), func(b *backend) bool { return b.Priority != priority || b.weight() == 0 })
@@ -194,7 +194,7 @@ func TestBackendDrawFollowsTheWeights(t *testing.T) {
 	p, counts := newTestPool(t, Config{Backends: backends, Policy: policy(t, "adaptive")}), make([]int, len(weights))
 	for draw := range uint64(200_000) { // even consecutive numbers must come out mixed
 		var s Selection
-		s.Start(p, (&http.Request{URL: new(url.URL)}), true, draw)
+		s.Start(p, (&http.Request{URL: new(url.URL)}), true, draw, time.Now())
 		counts[s.ranked(p.backends)[0].index]++
 	}
 	for id, weight := range weights {

@@ -14,10 +14,11 @@ const MaxWaiters = 10_000
 // Reason is why a request has no upstream.
 type Reason uint8
 
-// Only Unavailable and Starting can be ended by a probe.
+// Only Starting, Restarting and Unavailable can be ended by a probe.
 const (
 	Admitted    Reason = iota // it has one
 	Starting                  // a first lookup or probe will soon say more
+	Restarting                // its backend is expected back, or is catching up. Its Try ends the wait
 	Unavailable               // none may serve
 	Full                      // those that may are at their limit
 	Tried                     // it has tried those that may, and must pause before it returns
@@ -36,6 +37,8 @@ type Request interface {
 	// Poll does so on the request's own goroutine, and may let go of the lock meanwhile. It also
 	// returns how soon to poll again, for a change that nobody will announce, or 0.
 	Poll() (Reason, time.Duration)
+	// Arrival is when the request came.
+	Arrival() time.Time
 }
 
 // Queue is first in, first out. Whoever frees an upstream calls Dispatch, which picks on the
@@ -50,6 +53,7 @@ type Queue struct {
 
 type waiter struct {
 	request Request
+	arrival time.Time
 	since   time.Time
 	until   time.Time
 	reason  Reason
@@ -65,12 +69,15 @@ func (q *Queue) Count(reason Reason) int { return q.counts[reason] }
 
 // Waits reports whether a request that would wait until the given time should wait now.
 func Waits(reason Reason, now, until time.Time) bool {
-	return reason == Starting || reason != Admitted && reason != Invalid && now.Before(until)
+	return reason == Starting || reason == Restarting || reason != Admitted && reason != Invalid && now.Before(until)
 }
 
 func (w *waiter) deadline() time.Time {
 	if backstop := w.since.Add(maxStartingWait); w.reason == Starting && backstop.After(w.until) {
 		return backstop
+	}
+	if w.reason == Restarting {
+		return time.Now().Add(maxStartingWait)
 	}
 	return w.until
 }
@@ -78,8 +85,8 @@ func (w *waiter) deadline() time.Time {
 // Wait returns once the request is admitted, its time is up or ctx ends. It lets go of the lock
 // meanwhile, and then calls onWait first. poll is as Request.Poll returns it. The queue must have room.
 func (q *Queue) Wait(ctx context.Context, request Request, reason Reason, poll time.Duration, until time.Time, onWait func()) {
-	w := &waiter{request: request, since: time.Now(), until: until, reason: reason, wake: make(chan struct{}, 1)}
-	w.place = q.waiters.PushBack(w)
+	w := &waiter{request: request, arrival: request.Arrival(), since: time.Now(), until: until, reason: reason, wake: make(chan struct{}, 1)}
+	q.insert(w)
 	q.counts[reason]++
 	defer q.remove(w)
 	for w.place != nil && time.Now().Before(w.deadline()) {
@@ -97,9 +104,19 @@ func (q *Queue) Wait(ctx context.Context, request Request, reason Reason, poll t
 		// While it polls, nobody else may pick for it.
 		w.request, onWait = nil, nil
 		reason, poll = request.Poll()
-		w.request = request
 		q.update(w, reason, time.Now())
+		w.request = request
 	}
+}
+
+// insert puts w last. But a request that found the outage for itself is older than those that came meanwhile.
+func (q *Queue) insert(w *waiter) {
+	w.place = q.waiters.PushBack(w)
+	next := w.place
+	for before := next.Prev(); w.reason == Restarting && before != nil && before.Value.(*waiter).arrival.After(w.arrival); before = before.Prev() {
+		next = before
+	}
+	q.waiters.MoveBefore(w.place, next)
 }
 
 func (q *Queue) sleep(ctx context.Context, w *waiter, d time.Duration, first func()) {
@@ -119,6 +136,9 @@ func (q *Queue) update(w *waiter, reason Reason, now time.Time) {
 	if reason == AskPlugin {
 		w.signal()
 		return
+	}
+	if reason == Restarting && w.reason != Restarting && w.request != nil {
+		w.signal() // for its new time to poll
 	}
 	q.counts[w.reason]--
 	q.counts[reason]++

@@ -15,6 +15,8 @@ type Request struct {
 	Token string
 	// Explores is true if it may be used to find out how an upstream is doing.
 	Explores bool
+	// Rescuable is true if it would go to another upstream too, were it stuck.
+	Rescuable bool
 	// Picks counts the pool's choices so far.
 	Picks uint64
 

@@ -70,10 +70,10 @@ func (e *Expansion) StartDue(now time.Time) (due []*Lookup, next time.Time) {
 	return due, next
 }
 
-// Hurry brings the next lookups forward, because the upstreams may have moved. It reports whether it changed any.
-func (e *Expansion) Hurry() (sooner bool) {
+// Hurry brings the next lookups forward to interval after the last, because the upstreams may have moved. It reports whether it changed any.
+func (e *Expansion) Hurry(interval time.Duration) (sooner bool) {
 	for _, l := range e.lookups {
-		if due := l.askedAt.Add(MinInterval); due.Before(l.due) && !l.graced {
+		if due := l.askedAt.Add(interval); due.Before(l.due) && !l.graced {
 			l.due, sooner = due, true
 		}
 	}

@@ -1,11 +1,8 @@
 package hosts
 
 import (
-	"slices"
 	"strconv"
 	"time"
-
-	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
@@ -15,17 +12,31 @@ import (
 type Attempt struct {
 	Host  *Host
 	Start time.Time
+	// Paced is for the backend's own use.
+	Paced bool
+	// Unreached is true once it has failed to connect.
+	Unreached bool
 
-	peers              Peers
+	backend            Backend
 	judged             outlier.Attempt
 	reported, released bool
+
+	route        uint64
+	waitNoted    bool
+	begun        time.Time // unlike Start, it is never changed
+	request      Request   // while it is among its host's awaited
+	older, newer *Attempt
 }
 
-// Peers yields the hosts that serve the same backend as an attempt's, that one included.
-type Peers interface{ Hosts(yield func(*Host) bool) }
+// Backend is the hosts that an attempt was chosen among. It is called with the lock held.
+type Backend interface {
+	Hosts(yield func(*Host) bool)
+	// Ended follows the attempt's result, with a status of 0 if there was no response.
+	Ended(a *Attempt, status int, now time.Time)
+}
 
 // Begin counts a request against the host. route is its outlier.RouteKey.
-func (h *Host) Begin(route uint64, peers Peers, now time.Time) Attempt {
+func (h *Host) Begin(route uint64, backend Backend, now time.Time) Attempt {
 	r := h.registry
 	r.Picks++
 	r.pickedAt = now
@@ -34,7 +45,7 @@ func (h *Host) Begin(route uint64, peers Peers, now time.Time) Attempt {
 		h.Ejection.Extend(now)
 		h.review(now)
 	}
-	return Attempt{Host: h, Start: now, peers: peers, judged: h.Record.Begin(r.routes.Get(route), r.Picks, now)}
+	return Attempt{Host: h, Start: now, begun: now, route: route, backend: backend, judged: h.Record.Begin(r.routes.Get(route), r.Picks, now)}
 }
 
 // FailsOnPeers reports whether the attempt's route has lately done nothing but fail on the other hosts.
@@ -43,6 +54,9 @@ func (a *Attempt) FailsOnPeers() bool {
 	defer a.Host.registry.Unlock()
 	return a.judged.Route.FailsOnPeersOf(&a.Host.Record)
 }
+
+// Late reports whether the attempt has taken longer than its route does without a queue. It needs the lock held.
+func (a *Attempt) Late(now time.Time) bool { return a.judged.Route.Late(now.Sub(a.Start)) }
 
 // HedgeDelay is how long the attempt must take to be slow for its route, or 0 if it should not be hedged.
 func (a *Attempt) HedgeDelay() time.Duration {
@@ -71,7 +85,7 @@ type Report struct {
 	// Resent is true for a reused connection that closed, if the request will go again. That is no
 	// failure to show or to count passively, but requests that cannot be resent do better elsewhere.
 	Resent bool
-	// SkipPassive is true if the request has had its one passive failure.
+	// SkipPassive is true if the request has had its one passive failure, or is itself at fault.
 	SkipPassive bool
 }
 
@@ -80,7 +94,9 @@ func (a *Attempt) Report(r Report, now time.Time) (failedPassively bool) {
 	h := a.Host
 	h.registry.Lock()
 	defer h.registry.Unlock()
+	defer a.backend.Ended(a, r.Status, now)
 	result, failure := a.classify(r)
+	a.noteSilence(r.Err, now)
 	a.end(result, r.Waited, now)
 	if r.Err == nil || r.Err.Sent {
 		h.Stalls = 0
@@ -91,12 +107,13 @@ func (a *Attempt) Report(r Report, now time.Time) (failedPassively bool) {
 		failure = string(r.Err.Class) + ": " + string(r.Err.Type)
 	}
 	h.stats.noteAttempt(r, failure, now)
+	a.noteReach(r.Err, now)
 	if r.Excused || r.Err != nil && failure == "" {
 		return false
 	}
 	a.judge(failure, r.Err, now)
 	if why := a.passiveFailure(r, now); why != "" {
-		h.failPassively(why, now)
+		h.failPassively(why, r.Err, now)
 		return true
 	}
 	return false
@@ -143,26 +160,13 @@ func (a *Attempt) classify(r Report) (_ outlier.Result, failure string) {
 	return outlier.Abandoned, ""
 }
 
-// passiveFailure says why the attempt counts under fail_duration, or "".
-func (a *Attempt) passiveFailure(r Report, now time.Time) string {
-	rule := &a.Host.registry.rules.Passive
-	switch took, limit := now.Sub(a.Start), time.Duration(rule.UnhealthyLatency); {
-	case rule.FailDuration <= 0 || r.SkipPassive:
-	case r.Err != nil:
-		if r.Err.UpstreamFault() && !r.Err.Refused { // stock retries a refused stream without counting it
-			return r.Err.Error()
-		}
-	case slices.ContainsFunc(rule.UnhealthyStatus, func(bad int) bool { return caddyhttp.StatusCodeMatches(r.Status, bad) }):
-		return "status " + strconv.Itoa(r.Status)
-	case limit > 0 && took >= limit:
-		return "took " + took.Round(time.Millisecond).String()
-	}
-	return ""
-}
-
 func (a *Attempt) end(result outlier.Result, took time.Duration, now time.Time) {
 	if !a.reported {
 		a.reported = true
+		a.endAwait()
+		if result <= outlier.ClientError && took >= 0 || result != outlier.Excused && a.Host.Record.Outwaited(took, now) {
+			a.noteWait(took)
+		}
 		a.Host.Record.End(a.judged, result, took, now)
 	}
 }
@@ -174,6 +178,7 @@ func (a *Attempt) Release() {
 	if !a.released {
 		a.released = true
 		a.end(outlier.Excused, 0, time.Time{})
+		a.backend.Ended(a, 0, a.Start)
 		a.Host.vacate()
 	}
 }

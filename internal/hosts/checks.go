@@ -51,6 +51,8 @@ type Result struct {
 	Started  time.Time
 	Failure  string // "" unless it failed
 	NotReady bool
+	// Unreachable is true for a failure to connect.
+	Unreachable bool
 	// Inconclusive is true for a failure that was this machine's own, such as a lack of descriptors.
 	Inconclusive bool
 }
@@ -86,9 +88,12 @@ func (r *Registry) Apply(check Check, fingerprint string, results ...Result) {
 		if returns {
 			h.pause = pause{}
 		}
-		if returns || v.awaited != before.awaited || v.notReady != before.notReady || v.failure != before.failure {
+		news := result.Unreachable && v.failure != "" && !h.restarting
+		h.restarting = h.restarting || news
+		if returns || news || v.awaited != before.awaited || v.notReady != before.notReady || v.failure != before.failure {
 			if passed && h.Ejection.Cause == outlier.Unreachable {
 				h.Ejection = outlier.Ejection{}
+				h.setUp(now)
 			}
 			h.restate(now)
 			changed = true
@@ -151,22 +156,5 @@ func (a *Attempt) Pause(reason string, retryAfter time.Duration) {
 	} else if h.registry.rules.Checks[Readiness].Fingerprint == "" || h.PerRequest {
 		h.pause.until = now.Add(defaultPause)
 	}
-	h.review(now)
-}
-
-// passiveFailures are those that count under stock's fail_duration.
-type passiveFailures struct {
-	expiries []time.Time
-	reason   string // of the last
-}
-
-// PassiveFailures is how many count now.
-func (h *Host) PassiveFailures() int { return len(h.passive.expiries) }
-
-func (h *Host) failPassively(why string, now time.Time) {
-	const kept = 100 // beyond max_fails, they only show in a placeholder
-	rule, p := &h.registry.rules.Passive, &h.passive
-	oldest := max(0, len(p.expiries)+1-max(kept, rule.MaxFails))
-	p.expiries, p.reason = append(p.expiries[oldest:], now.Add(time.Duration(rule.FailDuration))), "passive: "+why
 	h.review(now)
 }

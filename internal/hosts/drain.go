@@ -108,6 +108,8 @@ func (r *Registry) Resume(address string, passed bool) {
 		h.drained, h.drainedEverywhere = false, false
 		h.pause, h.Ejection, h.passive = pause{}, outlier.Ejection{}, passiveFailures{}
 		h.Record.Forgive()
+		h.setUp(now)
+		h.givenUp = 0
 		h.Endpoint.Pool.SetEnabled(h.listings > 0)
 		if !h.removed {
 			for s := range h.streams {

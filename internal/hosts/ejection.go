@@ -7,9 +7,6 @@ import (
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
 )
 
-// Unreachable hosts are pinged for this long after the pool's last request.
-const pingsLast = 5 * time.Minute
-
 // judge ejects or restores the host after an attempt.
 func (a *Attempt) judge(failure string, err *outcome.Error, now time.Time) {
 	h, e, rules := a.Host, &a.Host.Ejection, &a.Host.registry.rules
@@ -18,8 +15,8 @@ func (a *Attempt) judge(failure string, err *outcome.Error, now time.Time) {
 	case !rules.EjectUnreachable:
 	case err != nil && err.Unreachable():
 		e.Begin(outlier.Unreachable, failure, now)
-	case err != nil && !err.Sent && e.Cause == outlier.Unreachable:
-		// It was given up while connecting, which is no sign that the host is back.
+	case err != nil && (e.Cause == outlier.Silent || !err.Sent && e.Cause == outlier.Unreachable):
+		// It was given up, which is no sign that the host is back.
 	case e.Cause != outlier.None && a.Start.Before(e.Since):
 		// The attempt is older than the ejection, so it says nothing new.
 	case failure == "":
@@ -38,7 +35,7 @@ func (a *Attempt) judge(failure string, err *outcome.Error, now time.Time) {
 // and ejecting it would leave at least half of the backend.
 func (a *Attempt) standsOut() bool {
 	all, ejected, outdone := 0, 1, false
-	for peer := range a.peers.Hosts {
+	for peer := range a.backend.Hosts {
 		all++
 		switch {
 		case peer == a.Host:
@@ -54,43 +51,17 @@ func (a *Attempt) standsOut() bool {
 // restore ends an ejection. Upstreams that went away together often
 // return together, so the return of one has the others pinged, once a second at most.
 func (h *Host) restore(now time.Time) {
-	r, returned := h.registry, h.Ejection.Cause == outlier.Unreachable
+	r, returned := h.registry, h.Ejection.Cause.Down()
 	h.Ejection.End(now)
 	if !returned {
 		return
 	}
 	h.Record.Forgive()
-	h.Stalls = 0
+	h.Stalls, h.givenUp = 0, 0
 	if now.Sub(r.returnedAt) >= time.Second {
 		r.returnedAt = now
 		for _, other := range r.hosts {
-			if other.pingable(now) {
-				other.ping()
-			}
+			other.pingEjected(now)
 		}
 	}
-}
-
-// pingable reports whether a connect of our own, and not a client's request, should find out whether the host is back.
-func (h *Host) pingable(now time.Time) bool {
-	r := h.registry
-	return h.Ejection.Cause == outlier.Unreachable && r.rules.Ping != nil && !h.PerRequest && h.listings > 0 && now.Sub(r.pickedAt) < pingsLast
-}
-
-func (h *Host) ping() {
-	if h.pinging {
-		return
-	}
-	h.pinging = true
-	go func(ping func(*Host) bool) {
-		connected := ping(h)
-		h.registry.Lock()
-		defer h.registry.Unlock()
-		h.pinging = false
-		if connected && h.Ejection.Cause == outlier.Unreachable {
-			now := time.Now()
-			h.restore(now)
-			h.review(now)
-		}
-	}(h.registry.rules.Ping)
 }

@@ -1,6 +1,7 @@
 package hosts
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/discovery"
@@ -29,10 +30,11 @@ type Host struct {
 	canonical string
 	listings  int  // by open pools
 	removed   bool // by a reload
-	pinging   bool
 	streams   map[*Stream]struct{}
 
 	drain
+	reach
+	silence
 	verdicts     [2]verdict
 	pause        pause
 	passive      passiveFailures
@@ -67,12 +69,14 @@ func (h *Host) Eligibility() Eligibility {
 	return Passing
 }
 
+func (h *Host) failedProbe() string {
+	return cmp.Or(h.verdicts[Liveness].failure, h.verdicts[Readiness].failure)
+}
+
 // failedCheck says which check the host fails, or "".
 func (h *Host) failedCheck() string {
-	for _, v := range h.verdicts {
-		if v.failure != "" {
-			return v.failure
-		}
+	if failure := h.failedProbe(); failure != "" {
+		return failure
 	}
 	if rule := &h.registry.rules.Passive; rule.FailDuration > 0 && h.PassiveFailures() >= max(rule.MaxFails, 1) {
 		return h.passive.reason

@@ -24,7 +24,9 @@ type Rules struct {
 	Passive reverseproxy.PassiveHealthChecks
 	// EjectUnreachable and EjectFaulty allow each cause of ejection.
 	EjectUnreachable, EjectFaulty bool
-	StreamCloseDelay              time.Duration
+	// HidesFaults is false under lb_retries 0.
+	HidesFaults      bool
+	StreamCloseDelay time.Duration
 	// Ping reports whether a host can be connected to. It is nil if only a request can tell.
 	Ping func(*Host) bool
 	// Notify is told of each change of state, in order, with no lock held.
@@ -82,7 +84,7 @@ func (r *Registry) SetRules(rules Rules, now time.Time) {
 		if h.pause.endsAtPass(now) && rules.Checks[Readiness].Fingerprint == "" {
 			h.pause.until = now.Add(defaultPause)
 		}
-		if cause := h.Ejection.Cause; !rules.EjectUnreachable || cause == outlier.Faulty && !rules.EjectFaulty {
+		if cause := h.Ejection.Cause; !rules.EjectUnreachable || cause == outlier.Faulty && !rules.EjectFaulty || cause == outlier.Silent && !rules.HidesFaults {
 			h.Ejection = outlier.Ejection{}
 		}
 		h.restate(now)

@@ -67,16 +67,16 @@ func (h *Host) review(now time.Time) {
 
 // restate applies what time has done to h, and records any change of state.
 func (h *Host) restate(now time.Time) {
-	h.passive.expiries = slices.DeleteFunc(h.passive.expiries, func(end time.Time) bool { return !now.Before(end) })
+	h.passive.expire(now)
 	if !h.pause.until.IsZero() && !now.Before(h.pause.until) {
 		h.pause = pause{}
 	}
 	h.Ejection.Due = h.Ejection.Cause != outlier.None && !now.Before(h.Ejection.Until)
-	if h.Ejection.Due && h.pingable(now) {
+	if h.Ejection.Due && h.pingEjected(now) {
 		h.Ejection.Extend(now)
-		h.ping()
 	}
 	h.schedule(now)
+	h.restateReach(now)
 
 	state, reason := h.state()
 	shown := &h.shown
@@ -98,8 +98,8 @@ func (h *Host) restate(now time.Time) {
 // schedule sets the timer for the next change that only takes time.
 func (h *Host) schedule(now time.Time) {
 	deadlines := []time.Time{h.pause.until, h.Ejection.Until}
-	if len(h.passive.expiries) > 0 {
-		deadlines = append(deadlines, h.passive.expiries[0])
+	if len(h.passive.marks) > 0 {
+		deadlines = append(deadlines, h.passive.marks[0].until)
 	}
 	deadlines = slices.DeleteFunc(deadlines, func(t time.Time) bool { return !t.After(now) })
 	if h.timer != nil {

@@ -4,32 +4,37 @@ import (
 	"context"
 	"sync"
 	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/sockets"
 )
 
 // Most responses come sooner than this, so most requests never pay for watching a context.
 const cancelDelay = 100 * time.Millisecond
 
-// canceler closes a connection when the context of the request on it ends.
+// canceler closes a connection when the context of the request on it ends, or its packets vanish.
 type canceler struct {
-	close func()
+	close   func()
+	watcher *sockets.Watcher
 
-	mu    sync.Mutex
-	timer *time.Timer
-	ctx   context.Context // nil between requests
-	stop  func() bool     // nil until ctx is being watched
+	mu       sync.Mutex
+	timer    *time.Timer
+	ctx      context.Context // nil between requests
+	stop     func() bool     // nil until ctx is being watched
+	stream   bool            // the response may be idle for hours, and is not worth the watcher's keepalives
+	watching bool
 }
 
 // attach starts watching ctx: at once if prompt, else after cancelDelay.
 func (h *canceler) attach(ctx context.Context, prompt bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.ctx = ctx
-	switch {
-	case prompt:
+	h.ctx, h.stream = ctx, false
+	if prompt {
 		h.stop = context.AfterFunc(ctx, h.close)
-	case h.timer == nil:
+	}
+	if h.timer == nil {
 		h.timer = time.AfterFunc(cancelDelay, h.watch)
-	default:
+	} else {
 		h.timer.Reset(cancelDelay)
 	}
 }
@@ -39,6 +44,24 @@ func (h *canceler) watch() {
 	defer h.mu.Unlock()
 	if h.ctx != nil && h.stop == nil {
 		h.stop = context.AfterFunc(h.ctx, h.close)
+	}
+	if h.ctx != nil && !h.stream && !h.watching {
+		h.watching = true
+		h.watcher.Begin()
+	}
+}
+
+func (h *canceler) noteStream() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.stream = true
+	h.endWatcher()
+}
+
+func (h *canceler) endWatcher() {
+	if h.watching {
+		h.watching = false
+		h.watcher.End()
 	}
 }
 
@@ -51,5 +74,6 @@ func (h *canceler) detach() bool {
 		h.timer.Stop()
 	}
 	h.ctx, h.stop = nil, nil
+	h.endWatcher()
 	return open
 }

@@ -12,8 +12,9 @@ import (
 	"os"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/sockets"
 )
 
 const (
@@ -46,6 +47,8 @@ type Conn struct {
 	options *Options
 
 	idleSince time.Duration // from epoch
+	idleFor   time.Duration // before this request
+	secure    bool
 	reused    bool
 
 	readLimit int64 // bytes that may still be read
@@ -61,8 +64,8 @@ type Conn struct {
 var retired sync.Pool
 
 // NewConn takes over a socket to the pool's upstream.
-func (p *Pool) NewConn(socket net.Conn, options *Options) *Conn {
-	c := &Conn{socket: socket, pool: p, options: options, quiet: func() bool { return false }}
+func (p *Pool) NewConn(socket net.Conn, watcher *sockets.Watcher, options *Options) *Conn {
+	c := &Conn{socket: socket, pool: p, options: options}
 	inSize, outSize := cmp.Or(options.ReadBufferSize, defaultBufferSize), cmp.Or(options.WriteBufferSize, defaultBufferSize)
 	if old, ok := retired.Get().(*Conn); ok && old.in.Size() == inSize && old.out.Size() == outSize {
 		c.in, c.out = old.in, old.out
@@ -71,17 +74,12 @@ func (p *Pool) NewConn(socket net.Conn, options *Options) *Conn {
 	} else {
 		c.in, c.out = bufio.NewReaderSize(c, inSize), bufio.NewWriterSize(c, outSize)
 	}
-	c.canceler.close = c.close
-	secure, isTLS := socket.(*tls.Conn)
-	if isTLS {
-		socket = secure.NetConn()
-	}
-	if s, ok := socket.(syscall.Conn); ok {
-		if raw, err := s.SyscallConn(); err == nil {
-			var quiet bool
-			peek := func(fd uintptr) { quiet = socketIsQuiet(fd) }
-			c.quiet = func() bool { return raw.Control(peek) == nil && quiet && (!isTLS || tlsBufferEmpty(secure)) }
-		}
+	c.canceler.close, c.canceler.watcher = c.close, watcher
+	if secure, ok := socket.(*tls.Conn); ok {
+		quiet := sockets.Quiet(secure.NetConn())
+		c.secure, c.quiet = true, func() bool { return quiet() && tlsBufferEmpty(secure) }
+	} else {
+		c.quiet = sockets.Quiet(socket)
 	}
 	return c
 }
@@ -106,8 +104,8 @@ func (c *Conn) Read(p []byte) (int, error) {
 	if cause := c.cause.Load(); cause != nil {
 		n, err = 0, *cause // what came since may be an answer to the abort itself
 	}
-	c.readErr = err
-	return n, err
+	c.readErr = c.canceler.watcher.Explain(err)
+	return n, c.readErr
 }
 
 func (c *Conn) Write(p []byte) (int, error) {

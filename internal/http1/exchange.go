@@ -80,6 +80,10 @@ func (x *Exchange) Do(ctx context.Context, c *Conn) (*http.Response, *outcome.Er
 		return res, nil
 	}
 	c.pool.NoteKeepAlive(res.Header)
+	c.pool.NoteSurvived(c.idleFor)
+	if res.ContentLength < 0 && IsEventStream(res.Header) {
+		c.canceler.noteStream()
+	}
 	// An upstream that refuses a body may never read what the socket has already taken.
 	b.keepAlive = !res.Close && res.StatusCode != http.StatusRequestEntityTooLarge
 	if res.Body == http.NoBody && b.upload == nil {

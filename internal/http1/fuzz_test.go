@@ -10,6 +10,8 @@ import (
 	"net/url"
 	"strings"
 	"testing"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/sockets"
 )
 
 func addResponses(f *testing.F) {
@@ -78,7 +80,7 @@ func FuzzResponseReader(f *testing.F) {
 	options := &Options{Transport: &http.Transport{MaxIdleConnsPerHost: 1, MaxResponseHeaderBytes: 512}, Yield: func() {}}
 	f.Fuzz(func(t *testing.T, wire []byte) {
 		socket, pool := &playback{Reader: strings.NewReader(string(wire))}, &Pool{sweeping: true} // so that no timer starts
-		c := pool.NewConn(socket, options)
+		c := pool.NewConn(socket, sockets.NewWatcher(nil, nil), options)
 		x := Exchange{Request: &http.Request{Method: http.MethodGet, URL: &url.URL{Path: "/"}}}
 		res, failure := x.Do(t.Context(), c)
 		if failure == nil && CheckStatus(x.Request, res) != nil {

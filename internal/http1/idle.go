@@ -1,12 +1,8 @@
 package http1
 
 import (
-	"net/http"
 	"slices"
-	"strconv"
-	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
 )
 
@@ -31,8 +27,7 @@ var epoch = time.Now()
 type Pool struct {
 	Address string
 
-	idleLimit atomic.Int64 // from the upstream's Keep-Alive header, in nanoseconds
-	lostUntil atomic.Int64 // connections idle since then or earlier are presumed dead; in nanoseconds from epoch
+	Timeouts
 
 	mu       sync.Mutex
 	conns    []*Conn // the most recently used last
@@ -44,47 +39,26 @@ type Pool struct {
 	waiting     []*bool // new connections that are owed a surplus one's slot, oldest first
 }
 
-// NoteKeepAlive learns from "Keep-Alive: timeout=n" when to retire idle
-// connections: a second early, or at half time if that is later.
-func (p *Pool) NoteKeepAlive(header http.Header) {
-	for _, value := range header["Keep-Alive"] {
-		for param := range strings.SplitSeq(value, ",") {
-			name, number, _ := strings.Cut(param, "=")
-			if !strings.EqualFold(strings.TrimSpace(name), "timeout") {
-				continue
-			}
-			if seconds, err := strconv.ParseUint(strings.Trim(number, ` "`), 10, 31); err == nil {
-				timeout := time.Duration(seconds) * time.Second
-				p.idleLimit.Store(int64(max(timeout-time.Second, timeout/2, 1)))
-			}
-		}
-	}
-}
-
-// NoteLost takes a connection that failed on reuse as evidence against all that have been idle as long.
-func (p *Pool) NoteLost(idleSince time.Time) {
-	p.lostUntil.Store(max(p.lostUntil.Load(), int64(idleSince.Sub(epoch))))
-}
-
-// IdleSince is when the connection's last exchange ended.
-func (c *Conn) IdleSince() time.Time { return epoch.Add(c.idleSince) }
-
-// Expired reports whether the upstream has probably closed, or is about to close, a connection idle for so long.
-func (p *Pool) Expired(idle time.Duration) bool { return p.expired(idle, time.Since(epoch)) }
-
-func (p *Pool) expired(idle, now time.Duration) bool {
-	limit := time.Duration(p.idleLimit.Load())
-	return limit != 0 && idle >= limit || int64(now-idle) <= p.lostUntil.Load()
-}
-
 func (p *Pool) usable(c *Conn) bool {
 	now := time.Since(epoch)
-	idle := now - c.idleSince
-	return idle < c.options.IdleConnTimeout && !p.expired(idle, now) && c.quiet()
+	c.idleFor = now - c.idleSince
+	switch {
+	case c.idleFor >= c.options.IdleConnTimeout || p.expired(c.idleFor, now):
+		return false
+	case !c.quiet():
+		p.noteClosed(c.idleFor)
+		return false
+	case c.secure:
+		p.NoteOpen(c.idleFor)
+	}
+	return true
 }
 
-// Take returns a connection that is safe to send on, or nil.
-func (p *Pool) Take(key string) *Conn {
+// NoteLost is Timeouts', for a connection that Take gave.
+func (c *Conn) NoteLost() { c.pool.NoteLost(c.idleFor, time.Since(epoch)-c.idleSince-c.idleFor) }
+
+// Take returns a connection to send on, or nil. If careful, it must also be Safe.
+func (p *Pool) Take(key string, careful bool) *Conn {
 	for {
 		p.mu.Lock()
 		last := len(p.conns) - 1
@@ -96,9 +70,25 @@ func (p *Pool) Take(key string) *Conn {
 		p.conns[last] = nil
 		p.conns, p.drawn = p.conns[:last], max(p.drawn, p.most-last)
 		p.mu.Unlock()
-		if c.options.Key == key && p.usable(c) {
+		switch {
+		case c.options.Key != key || !p.usable(c):
+			c.close()
+		case !careful || p.Safe(c.idleFor):
 			return c
+		default:
+			p.passOver(c)
+			return nil
 		}
+	}
+}
+
+// passOver makes room for the connection that will replace c. The only TLS connection stays, to show how long one lasts.
+func (p *Pool) passOver(c *Conn) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if c.secure && len(p.conns) == 0 && p.sweeping && !p.disabled {
+		p.conns = append(p.conns, c)
+	} else {
 		c.close()
 	}
 }
@@ -178,6 +168,31 @@ func (p *Pool) AwaitAccept() (answered func()) {
 		if at := slices.Index(p.waiting, done); at >= 0 {
 			p.waiting = slices.Delete(p.waiting, at, at+1)
 		}
+	}
+}
+
+// AwaitHandshake closes an idle connection after each delay until done is called. A handshake that
+// waits so long is waiting for a slot, and net/http would have given its request that connection.
+func (p *Pool) AwaitHandshake(delay time.Duration) (done func()) {
+	var timer *time.Timer
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	timer = time.AfterFunc(delay, func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		if timer == nil {
+			return
+		}
+		timer.Reset(delay)
+		if len(p.conns) > 0 {
+			p.closeOldest()
+		}
+	})
+	return func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		timer.Stop()
+		timer = nil
 	}
 }
 

@@ -19,9 +19,9 @@ func TestSurplusLastsOnlyWhileTheLoadNeedsIt(t *testing.T) {
 			for range length / (100 * time.Millisecond) {
 				conns := make([]*Conn, size)
 				for i := range conns {
-					if conns[i] = pool.Take(""); conns[i] == nil {
+					if conns[i] = pool.Take("", false); conns[i] == nil {
 						socket, _ := net.Pipe()
-						conns[i] = pool.NewConn(socket, options)
+						conns[i] = pool.NewConn(socket, nil, options)
 						conns[i].quiet = func() bool { return true }
 						dials++
 					}

@@ -22,6 +22,8 @@ type Body interface {
 	Small() ([]byte, bool)
 	// Intact reports whether the start is still there.
 	Intact() bool
+	// Broken reports whether reading it from the client has failed.
+	Broken() bool
 	// Open returns a reader whose Close ends a pending Read, and which fills
 	// in trailer at its end. It fails unless the body is intact.
 	Open(trailer http.Header) (io.ReadCloser, error)
@@ -84,4 +86,14 @@ func CheckStatus(req *http.Request, res *http.Response) error {
 		return fmt.Errorf("invalid final status %d", res.StatusCode)
 	}
 	return nil
+}
+
+// IsEventStream reports whether a response is server-sent events.
+func IsEventStream(header http.Header) bool {
+	values := header["Content-Type"]
+	if len(values) == 0 {
+		return false
+	}
+	mediaType, _, _ := strings.Cut(values[0], ";")
+	return strings.EqualFold(strings.TrimSpace(mediaType), "text/event-stream")
 }

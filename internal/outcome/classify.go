@@ -21,6 +21,9 @@ var (
 // ErrNoPorts says that every local port is in use towards an upstream.
 var ErrNoPorts = errors.New("no local port is free")
 
+// ErrClosedAtOnce is a connect that only seemed to work.
+var ErrClosedAtOnce = errors.New("the connection was accepted and closed at once")
+
 // oversized is how each client, ours too, says that a response's header is past its limit.
 var oversized = regexp.MustCompile(`^[^"]*(response headers exceeded|response header (list |is )larger than|HEADERS frame too large)`)
 
@@ -46,6 +49,8 @@ func Dial(err error) *Error {
 		e.Class, e.Type = Local, InternalError
 	case isCertificate(err): // QUIC connects and shakes hands in one step
 		return Handshake(err)
+	case errors.Is(err, ErrClosedAtOnce):
+		e.Type = ConnectionTerminated
 	case isDNS && dns.IsTimeout:
 		e.Type = DNSTimeout
 	case isDNS:

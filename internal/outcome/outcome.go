@@ -7,17 +7,19 @@ import (
 	"maps"
 	"net/http"
 	"slices"
+	"syscall"
 )
 
 // Class says what went wrong, judged by what happened on the wire.
 type Class string
 
-// The first five are an upstream's failures, named as in retry_on.
+// The first six are an upstream's failures, named as in retry_on.
 const (
 	Connect       Class = "connect"
 	TLS           Class = "tls"
 	EmptyResponse Class = "empty_response"
 	BadResponse   Class = "bad_response"
+	CutResponse   Class = "cut_response"
 	Timeout       Class = "timeout"
 
 	BadRequest Class = "bad_request" // the request itself cannot be forwarded
@@ -29,7 +31,7 @@ const (
 )
 
 // UpstreamFaults are the classes that count against an upstream.
-var UpstreamFaults = []Class{Connect, TLS, EmptyResponse, BadResponse, Timeout}
+var UpstreamFaults = []Class{Connect, TLS, EmptyResponse, BadResponse, CutResponse, Timeout}
 
 // Type is an error type of the Proxy-Status header (RFC 9209).
 type Type string
@@ -130,6 +132,12 @@ func (e *Error) Retryable() bool { return e.Class == Local || e.UpstreamFault() 
 // Unreachable reports whether no usable connection could be made.
 func (e *Error) Unreachable() bool { return e.Class == Connect || e.Class == TLS }
 
+// HungUp reports whether the connection ended before the response did, as it does when an upstream dies.
+func (e *Error) HungUp() bool { return e.Class == EmptyResponse || e.Type == ResponseIncomplete }
+
+// BacklogFull reports whether a unix socket is listening, and has no room for another connection.
+func (e *Error) BacklogFull() bool { return errors.Is(e.Err, syscall.EAGAIN) }
+
 // Refusal is the error for a request that has no upstream to go to.
 func Refusal(t Type, why string) *Error {
 	return &Error{Class: NoUpstream, Type: t, Err: errors.New(why)}
@@ -138,6 +146,15 @@ func Refusal(t Type, why string) *Error {
 // Refused is the error for a stream that the upstream turned away unprocessed.
 func Refused(err error) *Error {
 	return &Error{Class: Connect, Type: ConnectionRefused, Err: err, Refused: true}
+}
+
+// Cut is the error for a response that broke after its header.
+func Cut(err error) *Error {
+	e := &Error{Class: CutResponse, Type: ResponseIncomplete, Err: err, Sent: true}
+	if IsTimeout(err) {
+		e.Type = ResponseTimeout
+	}
+	return e
 }
 
 // Invalid is the error for a request that no upstream should be given.

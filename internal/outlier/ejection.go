@@ -10,12 +10,16 @@ const (
 // Cause is why an upstream is ejected.
 type Cause uint8
 
-// It is not ejected, it fails where its peers succeed, or it could not be connected to.
+// It is not ejected, it fails where its peers succeed, it could not be connected to, or it has stopped answering.
 const (
 	None Cause = iota
 	Faulty
 	Unreachable
+	Silent
 )
+
+// Down reports whether the upstream is taken to serve nothing at all.
+func (c Cause) Down() bool { return c >= Unreachable }
 
 // Ejection sets an upstream aside for a while.
 type Ejection struct {

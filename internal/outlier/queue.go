@@ -40,3 +40,8 @@ func (r *Record) noteQueue(route *Route, took time.Duration, answered bool, now 
 func (r *Record) Overloaded(now time.Time) bool {
 	return r.late >= lateAnswers && now.Before(r.lateUntil)
 }
+
+// Late reports whether an answer that took so long had probably been in a queue, if only a short one.
+func (r *Route) Late(took time.Duration) bool {
+	return r.calm.most > 0 && took > r.calm.most+queueDelay/5
+}

@@ -33,6 +33,10 @@ type Record struct {
 	awaited [2]int
 	second  int64
 
+	// AnsweredAt is when it last gave a response.
+	AnsweredAt time.Time
+	unanswered int // attempts begun since then
+
 	pickedAt time.Time
 	pickedAs uint64 // the pool's count of picks at that time
 }
@@ -48,6 +52,7 @@ type Attempt struct {
 func (r *Record) Begin(route *Route, pick uint64, now time.Time) Attempt {
 	r.advance(now)
 	r.awaited[0]++
+	r.unanswered++
 	r.pickedAt, r.pickedAs = now, pick
 	a := Attempt{route, r.second, pick}
 	r.beginSilence(a, now)

@@ -116,6 +116,8 @@ type Route struct {
 	calm, round span
 	answers     int
 
+	quickness
+
 	futileHedges int
 	hedgedAt     time.Time
 }

@@ -44,6 +44,13 @@ type exchange struct {
 	trip  *transport.Trip // for the first attempt
 	final *retries.Attempt
 
+	output      output
+	cut         error     // the final response broke, and the client has had none of it
+	resumed     *download // what attempts now ask for, or nil
+	hasAffinity bool
+	inRoutes    bool           // handle_response has the response
+	earlier     map[string]any // stock's placeholders that ours have replaced
+
 	followsStock bool // reverse_proxy has set placeholders
 	routed       bool // other routes have had it, or its body
 	interimLock  sync.Mutex
@@ -71,10 +78,15 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 	}
 	x.describeResult()
 	x.logAttempts()
-	if failure != nil {
-		return x.fail(failure, nil)
+	for failure == nil {
+		if err := x.respond(next); x.cut == nil {
+			return err
+		}
+		cut := x.cut
+		x.cut = nil
+		failure = x.goOn(run.Redo, cut)
 	}
-	return x.respond(next)
+	return x.fail(failure, nil)
 }
 
 func (x *exchange) close() {

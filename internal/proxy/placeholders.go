@@ -3,6 +3,7 @@ package proxy
 import (
 	"context"
 	"net/http"
+	"reflect"
 	"strconv"
 	"strings"
 	"time"
@@ -77,10 +78,32 @@ func (x *exchange) describeStart(a *retries.Attempt) {
 func (x *exchange) describeResult() {
 	if x.final != nil {
 		x.placeholders.describe(x.final)
+		x.saveEarlier()
 		x.override("")
 	} else if last := x.run.Last(); last != nil {
 		x.placeholders.describe(last)
 		x.override("retries", "duration")
+	}
+}
+
+// saveEarlier copies what a stock handler before us has set. A replacer has no way to list its keys.
+func (x *exchange) saveEarlier() {
+	if !x.followsStock || x.earlier != nil {
+		return
+	}
+	x.earlier = make(map[string]any)
+	for key := range reflect.ValueOf(x.repl).Elem().FieldByName("static").Seq() {
+		if strings.HasPrefix(key.String(), stockPrefix) {
+			x.earlier[key.String()], _ = x.repl.Get(key.String())
+		}
+	}
+}
+
+// forgetResult undoes describeResult.
+func (x *exchange) forgetResult() {
+	x.placeholders.status, x.placeholders.header = 0, nil
+	for key, value := range x.earlier {
+		x.repl.Set(key, value)
 	}
 }
 

@@ -145,13 +145,16 @@ func expectsContinue(r *http.Request) bool {
 func (x *exchange) Prepare(a *retries.Attempt) (retries.Trip, *outcome.Error) {
 	x.describeStart(a)
 	a.Request = &x.out
-	if len(x.requestOps) > 0 {
+	if len(x.requestOps) > 0 || x.resumed != nil {
 		a.Request = new(x.out)
 		a.Request.Header = x.out.Header.Clone()
 		for _, ops := range x.requestOps {
 			ops.ApplyToRequest(a.Request)
 		}
 		finishHeader(a.Request.Header)
+		if x.resumed != nil {
+			x.resumed.askFor(a.Request.Header)
+		}
 		if caddyhttp.IsIncremental(a.Request.Header) && !caddyhttp.IsIncremental(x.out.Header) && x.mustBuffer(a.Request, false) {
 			return nil, refuseIncremental()
 		}
@@ -165,6 +168,7 @@ func (x *exchange) Prepare(a *retries.Attempt) (retries.Trip, *outcome.Error) {
 	}
 	trip.Client, trip.Endpoint, trip.Request, trip.Fresh, trip.Interim = x.Client, a.Lease.Host.Endpoint, a.Request, a.Fresh, x
 	trip.LazyCancel = x.Retries.Timeout == 0 && x.Retries.Hedge == nil
+	trip.Careful = x.Client.HidesFaults && !retries.IsSafe(a.Request.Method)
 	if x.body != nil {
 		trip.Body = x.body
 	}

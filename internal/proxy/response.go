@@ -1,10 +1,6 @@
 package proxy
 
 import (
-	"bytes"
-	"cmp"
-	"errors"
-	"io"
 	"maps"
 	"net/http"
 	"slices"
@@ -12,10 +8,8 @@ import (
 	"time"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
-	"go.uber.org/zap"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/http1"
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 )
 
 // WriteInterim implements http1.InterimWriter.
@@ -25,7 +19,7 @@ func (x *exchange) WriteInterim(status int, header http.Header) {
 	if (x.in.ProtoMajor > 1 || expectsContinue(x.in)) && (status == http.StatusContinue || expectsContinue(x.in) && !x.body.State().Begun) {
 		return
 	}
-	if !x.in.ProtoAtLeast(1, 1) {
+	if !x.in.ProtoAtLeast(1, 1) || x.resumed != nil {
 		return
 	}
 	x.interimLock.Lock() // hedged attempts may both have one
@@ -45,12 +39,14 @@ func (x *exchange) WriteInterim(status int, header http.Header) {
 func (x *exchange) respond(next caddyhttp.Handler) error {
 	res := x.final.Response
 	x.uploaded = http1.Uploaded(res)
-	x.run.SetAffinity(x.final, x.w)
 	if res.StatusCode != http.StatusSwitchingProtocols {
 		x.closeIfUploading()
 	}
 	if x.responseBuffers != 0 && res.StatusCode != http.StatusSwitchingProtocols && !caddyhttp.IsIncremental(res.Header) {
-		res.Body = buffered(res.Body, x.responseBuffers)
+		if err := buffer(res, x.responseBuffers); err != nil && x.Client.HidesFaults && x.brokeUpstream(err) {
+			x.cut = err
+			return nil
+		}
 	}
 	for i := range x.Stock.HandleResponse {
 		if handler := &x.Stock.HandleResponse[i]; handler.Match == nil || handler.Match.Match(res.StatusCode, res.Header) {
@@ -60,31 +56,11 @@ func (x *exchange) respond(next caddyhttp.Handler) error {
 	return x.deliver(x.w, res.StatusCode)
 }
 
-// buffered reads up to limit bytes of body now, or all if limit is negative.
-func buffered(body io.ReadCloser, limit int64) io.ReadCloser {
-	var source io.Reader = body
-	if limit > 0 {
-		source = io.LimitReader(body, limit)
-	}
-	start, err := io.ReadAll(source)
-	rest := io.Reader(body)
-	if err != nil {
-		rest = failedReader{err}
-	}
-	return struct {
-		io.Reader
-		io.Closer
-	}{io.MultiReader(bytes.NewReader(start), rest), body}
-}
-
-type failedReader struct{ err error }
-
-func (f failedReader) Read([]byte) (int, error) { return 0, f.err }
-
 // deliver writes the final response. Its header stays as it came, for the placeholders.
 func (x *exchange) deliver(w http.ResponseWriter, status int) error {
 	res := x.final.Response
 	if res.StatusCode == http.StatusSwitchingProtocols && status == res.StatusCode {
+		x.setAffinity()
 		return x.tunnel(w)
 	}
 	header := res.Header
@@ -95,15 +71,42 @@ func (x *exchange) deliver(w http.ResponseWriter, status int) error {
 			h.Response.ApplyTo(header, x.repl)
 		}
 	}
-	ours := w.Header()
-	delete(ours, "Server")
-	via := append(slices.Clip(ours["Via"]), responseVia(res))
-	delete(ours, "Via") // so that there is usually nothing to merge with
 	incremental := isIncremental(res.Header) || isIncremental(header)
 	if incremental && x.responseBuffers != 0 && x.hasContent(status) {
-		ours["Via"] = via
+		delete(w.Header(), "Server")
+		w.Header().Add("Via", responseVia(res))
 		return x.fail(refuseIncremental(), header)
 	}
+	interval := time.Duration(x.Stock.FlushInterval)
+	if incremental || res.ContentLength < 0 || http1.IsEventStream(header) {
+		interval = -1
+	}
+	if len(res.Trailer) > 0 {
+		w.Header().Add("Trailer", strings.Join(slices.Sorted(maps.Keys(res.Trailer)), ", "))
+	}
+	x.output = output{exchange: x, to: w, status: status, header: header, flushInterval: interval}
+	x.copyBody(&x.output)
+	if x.cut != nil {
+		return nil
+	}
+	x.finishUpload(w)
+	if len(res.Trailer) > 0 {
+		_ = http.NewResponseController(w).Flush() // or a short body would get a length, and no trailer
+		for name, values := range res.Trailer {
+			addValues(w.Header(), http.TrailerPrefix+name, values)
+		}
+	}
+	x.placeholders.delivered = true
+	return nil
+}
+
+// writeHeader starts the client's response. header is the upstream's, after header_down.
+func (x *exchange) writeHeader(w http.ResponseWriter, status int, header http.Header) {
+	x.setAffinity()
+	ours := w.Header()
+	delete(ours, "Server")
+	via := append(slices.Clip(ours["Via"]), responseVia(x.final.Response))
+	delete(ours, "Via") // so that there is usually nothing to merge with
 	if h := x.Stock.Headers; h != nil && h.Response != nil {
 		for name, values := range header { // with any hop-by-hop field that header_down set
 			addValues(ours, name, values)
@@ -112,38 +115,18 @@ func (x *exchange) deliver(w http.ResponseWriter, status int) error {
 		copyEndToEnd(ours, header)
 	}
 	ours["Via"] = append(via, ours["Via"]...)
-	if len(res.Trailer) > 0 {
-		ours.Add("Trailer", strings.Join(slices.Sorted(maps.Keys(res.Trailer)), ", "))
-	}
 	w.WriteHeader(status)
+}
 
-	interval := time.Duration(x.Stock.FlushInterval)
-	if incremental || res.ContentLength < 0 || isEventStream(header) {
-		interval = -1
+func (x *exchange) setAffinity() {
+	if !x.hasAffinity {
+		x.hasAffinity = true
+		x.run.SetAffinity(x.final, x.w)
 	}
-	x.copyBody(w, interval)
-	x.finishUpload(w)
-	if len(res.Trailer) > 0 {
-		_ = http.NewResponseController(w).Flush() // or a short body would get a length, and no trailer
-		for name, values := range res.Trailer {
-			addValues(ours, http.TrailerPrefix+name, values)
-		}
-	}
-	x.placeholders.delivered = true
-	return nil
 }
 
 func isIncremental(header http.Header) bool {
 	return header["Incremental"] != nil && caddyhttp.IsIncremental(header)
-}
-
-func isEventStream(header http.Header) bool {
-	values := header["Content-Type"]
-	if len(values) == 0 {
-		return false
-	}
-	mediaType, _, _ := strings.Cut(values[0], ";")
-	return strings.EqualFold(strings.TrimSpace(mediaType), "text/event-stream")
 }
 
 func responseVia(res *http.Response) string {
@@ -162,34 +145,4 @@ func (x *exchange) hasContent(status int) bool {
 	default:
 		return status != http.StatusNoContent && status != http.StatusResetContent && status != http.StatusNotModified
 	}
-}
-
-// copyBody streams the response. If that fails, the client gets what there was, and then an abort.
-func (x *exchange) copyBody(w http.ResponseWriter, flushInterval time.Duration) {
-	res := x.final.Response
-	if res.Body == http.NoBody {
-		return
-	}
-	var dst io.Writer = w
-	stop := func() {}
-	if flushInterval != 0 {
-		flusher := newFlusher(w, flushInterval)
-		dst, stop = flusher, flusher.stop
-	}
-	if x.Stock.VerboseLogs {
-		dst = loggedWriter{dst, x.Logger}
-	}
-	readErr, writeErr := http1.Copy(dst, res.Body, res.ContentLength)
-	stop()
-	switch {
-	case readErr == nil && (writeErr == nil || errors.Is(writeErr, http.ErrBodyNotAllowed)): // as after replace_status 204
-		return
-	case readErr != nil && x.in.Context().Err() == nil && x.body.State().Err == nil:
-		x.final.Lease.Broke(readErr)
-		x.Logger.Warn("aborting with incomplete response", zap.String("upstream", x.final.Lease.Host.Address), zap.String("error", outcome.Brief(readErr)))
-	default:
-		x.Logger.Debug("client did not take the whole response", zap.String("error", outcome.Brief(cmp.Or(readErr, writeErr))))
-	}
-	_ = http.NewResponseController(w).Flush()
-	panic(http.ErrAbortHandler)
 }

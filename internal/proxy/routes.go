@@ -26,7 +26,8 @@ func (x *exchange) handleResponse(handler *caddyhttp.ResponseHandler, next caddy
 	if handler.StatusCode != "" {
 		return x.deliverAs(x.w, handler.StatusCode)
 	}
-	x.routed = true
+	x.routed, x.inRoutes = true, true
+	x.setAffinity()
 	x.awaitUpload()
 	x.handBack()
 	r := x.in.WithContext(context.WithValue(x.in.Context(), exchangeKey{}, x))

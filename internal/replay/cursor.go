@@ -31,6 +31,9 @@ func (b *Body) Small() ([]byte, bool) {
 // Intact reports whether the body can still be read from its start.
 func (b *Body) Intact() bool { return b.State().Intact }
 
+// Broken reports whether reading it from the client has failed.
+func (b *Body) Broken() bool { return b.State().Err != nil }
+
 // Open returns a reader from the body's start. Closing it ends a pending Read.
 // When it reaches the end, it copies the client's trailer into trailer, unless that is nil.
 func (b *Body) Open(trailer http.Header) (io.ReadCloser, error) {

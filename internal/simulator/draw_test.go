@@ -62,7 +62,7 @@ func logUniform(random *rand.Rand, least, most float64) float64 {
 
 func seconds(s float64) time.Duration { return time.Duration(s * float64(time.Second)) }
 
-func newDraw(seed uint64) *draw {
+func newDraw(seed uint64, mayInterrupt bool) *draw {
 	random := rand.New(rand.NewPCG(seed, 1))
 	d := &draw{
 		seed: seed, upstreams: oneOf(random, 1, 2, 2, 3, 4, int(logUniform(random, 2, 101)), int(logUniform(random, 2, 101))),
@@ -73,6 +73,9 @@ func newDraw(seed uint64) *draw {
 	d.length = seconds(min(max(3000/d.rate, 8), 120))
 	d.drawRoutes(random)
 	d.drawFault(random)
+	if own := rand.New(rand.NewPCG(seed, 3)); mayInterrupt && own.IntN(3) == 0 {
+		d.drawInterruption(own)
+	}
 	d.drawRequests(random)
 	if random.IntN(4) > 0 {
 		var work time.Duration
@@ -118,6 +121,17 @@ func (d *draw) drawFault(random *rand.Rand) {
 	case "request":
 		f.effect = "crash"
 	}
+	d.fault = f
+}
+
+// drawInterruption replaces the fault with one that lasts for seconds, however long the run.
+func (d *draw) drawInterruption(random *rand.Rand) {
+	f := fault{
+		effect: oneOf(random, "down", "down behind a forwarder", "freeze", "cut", "packets vanish", "idle timeout"),
+		route:  -1, chance: oneOf(random, 1, 0.3), upstreams: oneOf(random, 1, 1, 1+random.IntN(d.upstreams), d.upstreams),
+	}
+	f.from = time.Duration(oneOf(random, 0.2, 0.4) * float64(d.length))
+	f.to = f.from + seconds(logUniform(random, 0.2, 15))
 	d.fault = f
 }
 

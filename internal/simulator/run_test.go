@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
+	"maps"
 	"math/rand/v2"
 	"net/http"
 	"net/url"
@@ -13,6 +15,8 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outage"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
@@ -53,7 +57,12 @@ type client struct {
 	http         *http.Request
 	deliveries   int
 	lost, served bool
+	refused      bool // by one upstream, so another may serve
 	took         time.Duration
+
+	trips  int           // under way
+	idleAt time.Time     // when there last came to be none
+	held   time.Duration // in the proxy, with none
 }
 
 func (c *client) streams() bool { return c.route >= 0 && c.run.routes[c.route].kind == "stream" }
@@ -67,33 +76,74 @@ func (c *client) Prepare(a *retries.Attempt) (retries.Trip, *outcome.Error) {
 	return &trip{c.run.servers[a.Lease.Host.Address], c, rand.New(rand.NewPCG(c.random.Uint64(), 0)), a.Fresh}, nil
 }
 
-// finish makes the request. Stock is also charged the cost that we are allowed: a GET that was lost
-// when its upstream died is made once more, though only the first that caused it. It has still failed.
+// finish makes the request. Stock is also charged the load that we are allowed to add, though its request has still failed:
+// a GET that was lost when its upstream died is made once more, but only the first that caused it, and one that
+// crashes upstreams is not spared by an outage that we would have held it through.
 func (c *client) finish() {
 	c.do(0)
-	if !c.run.asStock || !c.lost || c.method != http.MethodGet || c.effect == "crash" && c.run.crasherRepeated.Swap(true) {
+	if !c.run.asStock || c.method != http.MethodGet {
 		return
 	}
-	repeat := client{request: c.request, run: c.run}
-	for try := uint64(1); !c.served && repeat.deliveries == 0 && try < 20; try++ {
-		repeat.do(try)
+	crashes, lost := c.effect == "crash", c.lost
+	if crashes && c.deliveries == 0 {
+		lost = c.again(1)
 	}
+	if lost && (!crashes || !c.run.crasherRepeated.Swap(true)) {
+		c.again(1 << 15)
+	}
+}
+
+// again delivers a copy of the request once some upstream is there, and reports whether that was lost too.
+func (c *client) again(try uint64) (lost bool) {
+	repeat := client{request: c.request, run: c.run}
+	for end := time.Now().Add(min(outage.DefaultHold, c.patience)); repeat.deliveries == 0 && time.Now().Before(end); try++ {
+		if !c.run.allAway() {
+			repeat.do(try)
+		}
+		if !repeat.refused {
+			time.Sleep(4*outage.Step + time.Duration(c.id))
+		}
+		repeat.refused = false
+	}
+	return repeat.lost
+}
+
+func (r *run) allAway() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return !slices.ContainsFunc(slices.Collect(maps.Values(r.servers)), func(u *upstream) bool { return !unreachable(u.effect()) })
 }
 
 func (c *client) do(try uint64) {
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
 	leave, start := time.AfterFunc(c.patience, cancel), time.Now()
-	c.random = rand.New(rand.NewPCG(c.run.seed<<8|c.run.replica, uint64(c.id)<<8|try))
+	c.random = rand.New(rand.NewPCG(c.run.seed<<8|c.run.replica, uint64(c.id)<<16|try))
 	c.http = &http.Request{Method: c.method, URL: &url.URL{Path: c.path}}
 	attempts := retries.Run{Policy: c.run.policy, History: c.run.history, Pool: c.run.pool, Sender: c, Request: c.http, Seed: c.random.Uint64()}
 	defer attempts.Close()
-	a, _ := attempts.Do(ctx, start)
+	c.idleAt = start
+	a, err := attempts.Do(ctx, start)
+	c.refused = err != nil && err.Unreachable()
+	for a != nil && isCut(a.Response) && !c.run.asStock { // it is cut before the client has any
+		attempts.Broke(a, io.ErrUnexpectedEOF)
+		a, _ = attempts.Redo(ctx, a, io.ErrUnexpectedEOF)
+	}
 	leave.Stop()
-	c.served, c.took = a != nil && a.Response.StatusCode == http.StatusOK, time.Since(start)
+	c.countTrip(0)
+	c.served, c.took = a != nil && a.Response.StatusCode == http.StatusOK && !isCut(a.Response), time.Since(start)
 	if c.served && c.streams() {
 		time.Sleep(c.idle)
 	}
+}
+
+func (c *client) countTrip(change int) {
+	c.run.mu.Lock()
+	defer c.run.mu.Unlock()
+	if c.trips == 0 {
+		c.held += time.Since(c.idleAt)
+	}
+	c.trips, c.idleAt = c.trips+change, time.Now()
 }
 
 // simulate runs a draw with our defaults, or with the options that give stock's behaviour.
@@ -106,9 +156,7 @@ func simulate(t *testing.T, d *draw, asStock bool, replica uint64) *run {
 		if d.checks == "active" {
 			go healthcheck.Run(t.Context(), t.Context(), r.pool, hosts.Liveness, 2*time.Second, time.Second, r.probe)
 		}
-		if unreachable(d.fault.effect) {
-			time.AfterFunc(d.fault.from+1, r.takeDown)
-		}
+		time.AfterFunc(d.fault.from+1, r.beginFault)
 		for i := range d.requests {
 			r.clients[i] = client{request: &d.requests[i], run: r}
 		}
@@ -124,12 +172,12 @@ func simulate(t *testing.T, d *draw, asStock bool, replica uint64) *run {
 	return r
 }
 
-func (r *run) takeDown() {
+func (r *run) beginFault() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for _, u := range r.servers {
 		if u.index < r.fault.upstreams {
-			u.die()
+			u.beginFault()
 		}
 	}
 }
@@ -139,7 +187,7 @@ func (r *run) probe(h *hosts.Host) hosts.Result {
 	defer cancel()
 	result := hosts.Result{Host: h, Started: time.Now()}
 	if !r.servers[h.Address].ping(ctx) {
-		result.Failure = "no connection"
+		result.Failure, result.Unreachable = "no connection", true
 	}
 	return result
 }
@@ -155,6 +203,9 @@ func (r *run) provision(t *testing.T) {
 	config.Notify = func(hosts.Change) {}
 	config.Ping = func(h *hosts.Host) bool { return r.servers[h.Address].ping(context.Background()) }
 	config.EjectUnreachable, config.EjectFaulty = !r.asStock, !r.asStock
+	if !r.asStock {
+		config.HidesFaults, config.Hold = true, outage.DefaultHold
+	}
 	switch r.checks {
 	case "passive":
 		config.Passive = reverseproxy.PassiveHealthChecks{FailDuration: caddy.Duration(5 * time.Second), MaxFails: 3}

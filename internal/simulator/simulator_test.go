@@ -14,6 +14,8 @@ import (
 	"sync/atomic"
 	"testing"
 	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outage"
 )
 
 var (
@@ -67,9 +69,9 @@ func measuresFor(stock *run) []measure {
 	slack := 3 + float64(len(stock.clients))/1000
 	measures := []measure{
 		{"failed requests", failures, 0.02, slack, 0},
-		// A request may take two turns to fail, since it may be repeated once.
+		// A request may take two turns to fail, since it may be repeated once, and may wait for a restart too.
 		{"slow failures", func(r *run) int {
-			return r.countClients(func(c *client) bool { return timed(c) && !c.served && c.took > 2*longest+time.Second })
+			return r.countClients(func(c *client) bool { return timed(c) && !c.served && c.took-c.held > 2*longest+time.Second })
 		}, 0, slack, 1},
 	}
 	for _, percentile := range []int{50, 90, 99} {
@@ -90,13 +92,15 @@ func measuresFor(stock *run) []measure {
 	return measures
 }
 
-// checkLoad reports what one of our runs did to the upstreams beyond what promise allows: one repeat of a safe request.
+// checkLoad reports what one of our runs did to the upstreams beyond what we allow ourselves: one repeat of a safe request, and a bounded wait.
 func checkLoad(r *run) error {
 	futile := 0
 	for i := range r.clients {
 		switch c := &r.clients[i]; {
 		case c.deliveries > 1 && c.method != http.MethodGet:
 			return fmt.Errorf("a %s ran %d times", c.method, c.deliveries)
+		case c.held > 2*outage.DefaultHold+time.Second:
+			return fmt.Errorf("a request was held for %v", c.held)
 		case c.deliveries > 2:
 			return fmt.Errorf("a request was delivered %d times", c.deliveries)
 		case c.deliveries == 2 && !c.served && c.took < c.patience && c.effect != "reset" && r.fault.effect != "reset": // stock resends those
@@ -107,8 +111,9 @@ func checkLoad(r *run) error {
 	if limit := len(r.clients)/4 + 10*(seconds+10); futile > limit {
 		return fmt.Errorf("%d repeats did not help, past the budget of %d", futile, limit)
 	}
-	// Each upstream is found to be down, and then pinged. Requests that are already connecting cannot know yet.
-	if limit := 2*len(r.clients) + r.upstreams*(10+seconds+60) + int(4*r.rate)*min(r.upstreams, 12); r.failedConnects > limit {
+	// Each upstream is found to be down, and then pinged, more often while it is wanted. Requests that are already connecting cannot know yet.
+	hurried := (1 + r.crashes) * min(r.upstreams, 4) * int(outage.DefaultHold/outage.Step+10*r.length/time.Second)
+	if limit := 2*len(r.clients) + r.upstreams*(10+seconds+60) + hurried + int(4*r.rate)*min(r.upstreams, 12); r.failedConnects > limit {
 		return fmt.Errorf("%d connects failed, for %d requests", r.failedConnects, len(r.clients))
 	}
 	return nil
@@ -166,7 +171,7 @@ func TestNeverWorseThanStock(t *testing.T) {
 			t.Run("", func(t *testing.T) {
 				t.Parallel()
 				for n := next.Add(1); n <= *draws; n = next.Add(1) {
-					c := judge(t, newDraw(*firstSeed+n-1))
+					c := judge(t, newDraw(*firstSeed+n-1, true))
 					mu.Lock()
 					calls = append(calls, c)
 					mu.Unlock()
@@ -187,7 +192,7 @@ func TestNeverWorseThanStock(t *testing.T) {
 // In these draws every upstream of a large pool drops SYNs, and some clients leave during a connect.
 func TestLargeOutageFailsPromptly(t *testing.T) {
 	for _, seed := range []uint64{101022, 103275, 105389, 202250} {
-		if c := judge(t, newDraw(seed)); c.closeness > 1 {
+		if c := judge(t, newDraw(seed, false)); c.closeness > 1 {
 			t.Error(c.text)
 		}
 	}
@@ -195,7 +200,7 @@ func TestLargeOutageFailsPromptly(t *testing.T) {
 
 func TestSeedReplaysARunExactly(t *testing.T) {
 	for seed := range *draws / 2 {
-		d := newDraw(*firstSeed + seed)
+		d := newDraw(*firstSeed+seed, true)
 		one, other := simulate(t, d, false, 0), simulate(t, d, false, 0)
 		if !slices.EqualFunc(one.clients, other.clients, func(a, b client) bool {
 			return a.took == b.took && a.served == b.served && a.deliveries == b.deliveries

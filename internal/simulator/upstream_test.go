@@ -12,6 +12,8 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/sockets"
+
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 )
 
@@ -19,6 +21,10 @@ const (
 	dialTimeout = 3 * time.Second
 	restartTime = 3 * time.Second
 	maxIdle     = 32
+
+	// What our transport takes to notice that packets vanish, and to be sure of a connection after a hang-up.
+	vanishNotice = 2500 * time.Millisecond
+	acceptWait   = 20 * time.Millisecond
 )
 
 // upstream is an app server with workers and a queue. The run's lock guards it.
@@ -31,17 +37,21 @@ type upstream struct {
 	queue     list.List // of *job
 	jobs      map[*job]bool
 	downUntil time.Duration
+	deadIdle  int  // idle connections that it no longer has
+	hungUp    bool // so our transport checks new connections
 }
 
 // job is a request at an upstream.
 type job struct {
-	request *request
-	effect  string
-	work    time.Duration
-	place   *list.Element
-	timer   *time.Timer // while it is in a worker
-	done    chan struct{}
-	lost    bool
+	request  *request
+	effect   string
+	work     time.Duration
+	place    *list.Element
+	timer    *time.Timer // while it is in a worker
+	endsAt   time.Time
+	done     chan struct{}
+	lost     bool
+	vanished bool
 }
 
 // effect is what the draw's fault is doing to this upstream now.
@@ -57,7 +67,25 @@ func (u *upstream) effect() string {
 }
 
 func unreachable(effect string) bool {
-	return effect == "down" || effect == "drops SYNs" || effect == "bad certificate"
+	return effect == "down" || effect == "drops SYNs" || effect == "bad certificate" || effect == "down behind a forwarder"
+}
+
+func (u *upstream) beginFault() {
+	switch f := u.fault; {
+	case unreachable(f.effect):
+		u.die()
+	case f.effect == "freeze":
+		for j := range u.jobs {
+			if j.timer != nil {
+				j.timer.Reset(time.Until(j.endsAt) + f.to - f.from)
+			}
+		}
+	case f.effect == "packets vanish", f.effect == "idle timeout":
+		u.deadIdle = u.idle
+		for j := range u.jobs {
+			j.vanished = f.effect == "packets vanish"
+		}
+	}
 }
 
 // die loses every connection.
@@ -71,13 +99,16 @@ func (u *upstream) die() {
 	}
 	clear(u.jobs)
 	u.queue.Init()
-	u.idle, u.working = 0, 0
+	u.idle, u.deadIdle, u.working = 0, 0, 0
 }
 
 func (u *upstream) accept(r *request, random *rand.Rand) *job {
 	j, f := &job{request: r, effect: r.effect, work: r.work, done: make(chan struct{})}, u.fault
 	if effect := u.effect(); effect != "" && r.effect == "" && (f.route < 0 || f.route == r.route) && random.Float64() < f.chance {
 		j.effect = effect
+	}
+	if j.effect == "freeze" || j.effect == "packets vanish" || j.effect == "idle timeout" { // those are not the request's
+		j.effect = ""
 	}
 	switch {
 	case j.effect == "slow":
@@ -94,7 +125,11 @@ func (u *upstream) startWork() {
 	for u.queue.Len() > 0 && (u.workers == 0 || u.working < u.workers) {
 		j := u.queue.Remove(u.queue.Front()).(*job)
 		u.working++
-		j.place, j.timer = nil, time.AfterFunc(j.work+time.Duration(j.request.id), func() {
+		j.endsAt = time.Now().Add(j.work + time.Duration(j.request.id))
+		if u.effect() == "freeze" {
+			j.endsAt = j.endsAt.Add(u.fault.to - time.Since(u.start))
+		}
+		j.place, j.timer = nil, time.AfterFunc(time.Until(j.endsAt), func() {
 			u.mu.Lock()
 			defer u.mu.Unlock()
 			if j.effect == "crash" {
@@ -129,8 +164,16 @@ func (u *upstream) connect(ctx context.Context, fresh bool) (reused bool, err *o
 	} else if unreachable(effect) {
 		u.failedConnects++
 	}
+	checks := u.hungUp && !u.asStock && !reused
+	if checks && !unreachable(effect) {
+		u.hungUp = false
+	}
 	u.mu.Unlock()
 	switch {
+	case effect == "down behind a forwarder" && checks:
+		return false, outcome.Dial(outcome.ErrClosedAtOnce)
+	case checks && !unreachable(effect) && !sleep(ctx, acceptWait):
+		return false, outcome.Interrupted(ctx)
 	case effect == "down":
 		return false, outcome.Dial(syscall.ECONNREFUSED)
 	case effect == "bad certificate":
@@ -175,6 +218,8 @@ func (t *trip) Reserve() bool {
 }
 
 func (t *trip) Do(ctx context.Context, gate func() bool) (*http.Response, *outcome.Error) {
+	t.client.countTrip(1)
+	defer t.client.countTrip(-1)
 	res, err := t.once(ctx, gate)
 	if err != nil && err.Stale && t.asStock && t.client.method == http.MethodGet { // net/http resends those, with no option set
 		t.fresh = true
@@ -193,6 +238,9 @@ func (t *trip) once(ctx context.Context, gate func() bool) (*http.Response, *out
 	if gate != nil && !gate() {
 		return nil, outcome.Interrupted(ctx)
 	}
+	if err := t.meetDeadConnection(ctx, reused); err != nil {
+		return nil, err
+	}
 	t.mu.Lock()
 	t.client.deliveries++
 	j := t.accept(t.client.request, t.random)
@@ -207,8 +255,11 @@ func (t *trip) once(ctx context.Context, gate func() bool) (*http.Response, *out
 	}
 	t.client.lost = t.client.lost || j.lost
 	lost := j.lost || j.effect == "reset"
+	t.hungUp = t.hungUp || j.lost
 	t.mu.Unlock()
 	switch {
+	case j.vanished:
+		return nil, t.awaitNotice(ctx, reused)
 	case ctx.Err() == nil && lost:
 		return nil, outcome.Response(io.EOF, false, reused)
 	case j.effect == "hang":
@@ -217,15 +268,63 @@ func (t *trip) once(ctx context.Context, gate func() bool) (*http.Response, *out
 		sleep(ctx, j.request.idle)
 	}
 	if ctx.Err() != nil {
-		err := outcome.Interrupted(ctx)
-		err.Sent = true
-		return nil, err
+		return nil, abandoned(ctx)
+	}
+	if j.effect == "cut" {
+		t.client.lost = true
+		return &http.Response{StatusCode: http.StatusOK, Body: http.NoBody, ContentLength: 1}, nil
 	}
 	t.mu.Lock()
 	t.idle = min(t.idle+1, maxIdle)
 	t.mu.Unlock()
 	status, _ := strconv.Atoi(j.effect)
 	return &http.Response{StatusCode: max(status, http.StatusOK), Body: http.NoBody}, nil
+}
+
+func isCut(res *http.Response) bool { return res.ContentLength > 0 }
+
+func abandoned(ctx context.Context) *outcome.Error {
+	err := outcome.Interrupted(ctx)
+	err.Sent = true
+	return err
+}
+
+// meetDeadConnection loses a request that is sent where the upstream will never read it.
+func (t *trip) meetDeadConnection(ctx context.Context, reused bool) *outcome.Error {
+	t.mu.Lock()
+	away, dead := t.effect() == "down behind a forwarder", reused && t.idle < t.deadIdle
+	t.hungUp = t.hungUp || away
+	if dead {
+		t.deadIdle = t.idle
+	}
+	t.mu.Unlock()
+	switch {
+	case dead && t.fault.effect == "packets vanish":
+		return t.awaitNotice(ctx, reused)
+	case dead:
+		t.dropDeadIdle()
+	case !away:
+		return nil
+	}
+	return outcome.Response(io.EOF, false, reused)
+}
+
+// awaitNotice waits on a connection whose packets vanish. Stock waits for as long as its client does.
+func (t *trip) awaitNotice(ctx context.Context, reused bool) *outcome.Error {
+	if t.asStock || !sleep(ctx, vanishNotice) {
+		<-ctx.Done()
+		return abandoned(ctx)
+	}
+	t.dropDeadIdle()
+	return outcome.Response(sockets.ErrVanished, false, reused)
+}
+
+func (u *upstream) dropDeadIdle() {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if !u.asStock {
+		u.idle, u.deadIdle = u.idle-u.deadIdle, 0
+	}
 }
 
 // ping connects, as the pool does to find out whether an upstream is back.
@@ -235,5 +334,7 @@ func (u *upstream) ping(ctx context.Context) bool {
 	u.mu.Unlock()
 	latency(random)
 	_, err := u.connect(ctx, true)
-	return err == nil
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	return err == nil && u.effect() != "down behind a forwarder"
 }

@@ -24,6 +24,7 @@ import (
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/dial"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/http1"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/sockets"
 )
 
 // With fewer requests than this, there is too little to gain from Yield.
@@ -37,8 +38,11 @@ type Client struct {
 	Settings string
 	// Resolver is the transport's own DNS resolver, if it has one.
 	Resolver *net.Resolver
+	// HidesFaults turns on the checks of connections that stock does not make.
+	HidesFaults bool
 
 	http     *reverseproxy.HTTPTransport // nil for other modules
+	pinger   *Client                     // nil unless it needs another for pings
 	proxyFor func(*http.Request) (*url.URL, error)
 	dial     dialFunc
 	id       uint64
@@ -68,7 +72,7 @@ func NewClient(ctx caddy.Context, stock *reverseproxy.Handler) (*Client, error) 
 		}
 	}
 	if named.Protocol == "http" {
-		return newHTTPClient(ctx, settings, func(*reverseproxy.HTTPTransport) {})
+		return newTrafficClient(ctx, settings)
 	}
 	module, err := ctx.LoadModule(stock, "TransportRaw")
 	if err != nil {
@@ -78,9 +82,17 @@ func NewClient(ctx caddy.Context, stock *reverseproxy.Handler) (*Client, error) 
 	if !ok {
 		return nil, fmt.Errorf("module %T is not a transport", module)
 	}
-	c := &Client{Transport: transport, Settings: settings, dial: new(net.Dialer).DialContext}
+	c := &Client{Transport: transport, Settings: settings, dial: dialPinned(new(net.Dialer).DialContext, 0)}
 	c.Retain()
 	return c, nil
+}
+
+func newTrafficClient(ctx caddy.Context, settings string) (*Client, error) {
+	c, err := newHTTPClient(ctx, settings, func(*reverseproxy.HTTPTransport) {})
+	if err == nil && c.http.MaxConnsPerHost > 0 {
+		c.pinger, err = c.ForProbes(ctx, "", false, 0)
+	}
+	return c, err
 }
 
 // newHTTPClient provisions the transport itself, rather than as a module, because
@@ -106,7 +118,7 @@ func newHTTPClient(ctx caddy.Context, settings string, adjust func(*reverseproxy
 	if err := t.Provision(ctx); err != nil {
 		return nil, err
 	}
-	c.inline = http1.Supported && !c.proxied && inlinesTLS(t) && !c.speaks("h2c") && !c.speaks("3") && t.ProxyProtocol == "" &&
+	c.inline = sockets.CanPeek && !c.proxied && inlinesTLS(t) && !c.speaks("h2c") && !c.speaks("3") && t.ProxyProtocol == "" &&
 		t.MaxConnsPerHost == 0 && t.KeepAlive.MaxIdleConns == 0 && t.ExpectContinueTimeout == 0
 	// A TLS connection does not outlive its config, which may have read other certificates from the same files.
 	c.id, c.options.Transport = lastClientID.Add(1), t.Transport
@@ -126,7 +138,7 @@ func newHTTPClient(ctx caddy.Context, settings string, adjust func(*reverseproxy
 func (c *Client) wrapDialers() {
 	t, delay := c.http.Transport, time.Duration(c.http.FallbackDelay)
 	c.dial = dialPinned(t.DialContext, delay)
-	t.DialContext = dialTraced(c.dial)
+	t.DialContext = c.dialTraced
 	if t.DialTLSContext != nil { // Caddy's own, which does not call DialContext
 		t.DialTLSContext = dialPinned(t.DialTLSContext, delay)
 	} else if c.inline && c.http.TLS != nil {
@@ -177,6 +189,9 @@ func (c *Client) Release() {
 	if c.users.Add(-1) == 0 && c.http != nil {
 		httpClients.Delete(c)
 		_ = c.http.Cleanup() // never fails
+		if c.pinger != nil {
+			c.pinger.Release()
+		}
 	}
 }
 

@@ -27,11 +27,16 @@ func dialPinned(next dialFunc, fallbackDelay time.Duration) dialFunc {
 		conn, err := dial.First(ctx, dc.endpoint.dialInfos(), fallbackDelay, func(ctx context.Context, info reverseproxy.DialInfo) (net.Conn, error) {
 			return next(context.WithValue(ctx, dialInfoKey, info), network, address)
 		})
-		if err == nil {
-			dc.dials.Add(1)
-			dc.endpoint.noteConnect(time.Since(start))
+		if err != nil {
+			return nil, err
 		}
-		return conn, err
+		dc.endpoint.noteConnect(time.Since(start))
+		if !dc.endpoint.accepts.passes(conn) {
+			_ = conn.Close()
+			return nil, outcome.ErrClosedAtOnce
+		}
+		dc.dials.Add(1)
+		return conn, nil
 	}
 }
 

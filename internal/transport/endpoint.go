@@ -3,6 +3,7 @@ package transport
 import (
 	"net"
 	"strconv"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -26,6 +27,13 @@ type Endpoint struct {
 
 	envProxiesHTTP, envProxiesHTTPS bool
 
+	accepts     *acceptCheck // shared with its probes' endpoints
+	lastConnect struct {     // made to compare with a connection that has stalled
+		sync.Mutex
+		at     time.Time
+		worked bool
+	}
+
 	pinned      atomic.Pointer[[]string]
 	connectTime atomic.Int64  // smoothed, in nanoseconds
 	http2With   atomic.Uint64 // the id of the last client that it chose HTTP/2 with
@@ -46,7 +54,7 @@ func NewEndpoint(address string) (*Endpoint, error) {
 		Host:     addr.Host,
 		Port:     strconv.Itoa(int(addr.StartPort)),
 	}}
-	e.Pool.Address = e.Address
+	e.Pool.Address, e.accepts = e.Address, new(acceptCheck)
 	if !addr.IsUnixNetwork() {
 		e.envProxiesHTTP, e.envProxiesHTTPS = envProxies("http", e.Address), envProxies("https", e.Address)
 	}
@@ -64,6 +72,9 @@ func (e *Endpoint) WithPort(port int) (*Endpoint, error) {
 	other, err := NewEndpoint(dial)
 	if err != nil {
 		return nil, err
+	}
+	if port == 0 {
+		other.accepts = e.accepts
 	}
 	other.pinned.Store(e.pinned.Load())
 	other.Pool.SetEnabled(false)

@@ -3,6 +3,7 @@ package transport
 import (
 	"context"
 	"net/http"
+	"time"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/http1"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
@@ -12,16 +13,16 @@ func (t *Trip) doInline(ctx context.Context, gate func() bool) (*http.Response, 
 	c := t.conn
 	t.conn = nil
 	if c == nil && !t.Fresh {
-		c = t.Endpoint.Pool.Take(t.Client.options.Key)
+		c = t.Endpoint.Pool.Take(t.Client.options.Key, t.Careful)
 	}
 	if c == nil {
 		return t.doOnNewConn(ctx, gate)
 	}
 	res, err := t.exchange(ctx, c, gate)
-	if err == nil || !err.Stale && err.Class != outcome.Connect {
+	if err == nil || ctx.Err() != nil || !err.Stale && err.Class != outcome.Connect {
 		return res, err
 	}
-	t.Endpoint.Pool.NoteLost(c.IdleSince())
+	c.NoteLost()
 	if err.Sent {
 		return nil, err
 	}
@@ -29,21 +30,25 @@ func (t *Trip) doInline(ctx context.Context, gate func() bool) (*http.Response, 
 }
 
 func (t *Trip) doOnNewConn(ctx context.Context, gate func() bool) (*http.Response, *outcome.Error) {
+	t.dialedAt = time.Now()
 	socket, failure := t.Client.connect(ctx, t.Endpoint)
 	if failure != nil {
 		return nil, failure
 	}
 	defer t.Endpoint.Pool.AwaitAccept()()
+	watcher := t.Client.newWatcher(socket, t.Endpoint)
 	if !t.Client.UsesTLS(t.Endpoint) {
-		return t.exchange(ctx, t.Endpoint.Pool.NewConn(socket, &t.Client.options), gate)
+		return t.exchange(ctx, t.Endpoint.Pool.NewConn(socket, watcher, &t.Client.options), gate)
 	}
-	traced := &tracedSocket{Conn: socket}
+	traced := &tracedSocket{Conn: socket, watcher: watcher}
+	done := t.Endpoint.Pool.AwaitHandshake(max(firstRaceDelay, t.Endpoint.RaceDelay()))
 	secure, err := t.Client.handshake(ctx, traced, t.Endpoint.Host, false)
+	done()
 	if err != nil {
 		return nil, outcome.Handshake(err)
 	}
 	if secure.ConnectionState().NegotiatedProtocol != "h2" {
-		return t.exchange(ctx, t.Endpoint.Pool.NewConn(secure, &t.Client.options), gate)
+		return t.exchange(ctx, t.Endpoint.Pool.NewConn(secure, watcher, &t.Client.options), gate)
 	}
 	// This connection goes to Caddy's transport, as does each later trip there.
 	t.Endpoint.http2With.Store(t.Client.id)

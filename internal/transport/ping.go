@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -25,6 +26,7 @@ var errClosedAfterHandshake = errors.New("the upstream closed the connection aft
 
 // Ping opens a connection to e and closes it. With handshake, it completes TLS first.
 func (c *Client) Ping(ctx context.Context, e *Endpoint, handshake bool) *outcome.Error {
+	c = cmp.Or(c.pinger, c)
 	err := c.ping(ctx, e, handshake)
 	if err != nil && err.Class == outcome.Local {
 		closeAllIdle()

@@ -23,6 +23,11 @@ func (t *Trip) doTransport(ctx context.Context, gate func() bool) (*http.Respons
 	t.usedTransport = true
 	t.Client.Yield()
 	start := time.Now()
+	if t.Client.IsFastCGI() && t.Endpoint.accepts.pending() > 0 { // it has a dialer of its own
+		if failure := t.Client.Ping(ctx, t.Endpoint, false); failure != nil {
+			return nil, failure
+		}
+	}
 	for {
 		rt := newTracedRoundTrip(ctx, t, gate, start)
 		req, err := t.transportRequest(rt)
@@ -35,13 +40,19 @@ func (t *Trip) doTransport(ctx context.Context, gate func() bool) (*http.Respons
 		if failure == nil {
 			t.Endpoint.Pool.NoteKeepAlive(res.Header)
 			t.Endpoint.warmUntil.Store(int64(time.Since(epoch) + warmFor))
+			t.Endpoint.Pool.NoteSurvived(rt.idleFor)
+			if res.StatusCode == http.StatusSwitchingProtocols || res.ContentLength < 0 && http1.IsEventStream(res.Header) {
+				rt.watch(nil)
+			}
 			res.Body = rt.own(res)
 			return res, nil
 		}
 		rt.finish()
 		failure.Running = rt.running
-		if failure.Stale {
-			t.Endpoint.Pool.NoteLost(rt.gotConnAt)
+		if failure.Stale && ctx.Err() == nil {
+			t.Endpoint.Pool.NoteLost(rt.idleFor, time.Since(rt.gotConnAt))
+		} else if !rt.reused {
+			t.dialedAt = start
 		}
 		// Each turn has used up an idle connection, so this ends.
 		if !again || ctx.Err() != nil || t.Body != nil && !t.Body.Intact() {

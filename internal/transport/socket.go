@@ -13,6 +13,7 @@ import (
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/http1"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/sockets"
 )
 
 const readerGrace = 100 * time.Millisecond
@@ -20,6 +21,7 @@ const readerGrace = 100 * time.Millisecond
 // tracedSocket lies under net/http, and makes up for three things that it does.
 type tracedSocket struct {
 	net.Conn
+	watcher *sockets.Watcher
 	// net/http reports a broken connection only once its read of the request body
 	// returns, at the client's next byte. So closing the socket closes the body.
 	body atomic.Pointer[io.Closer]
@@ -31,14 +33,16 @@ type tracedSocket struct {
 	once   sync.Once
 }
 
-func dialTraced(dial dialFunc) dialFunc {
-	return func(ctx context.Context, network, address string) (net.Conn, error) {
-		conn, err := dial(ctx, network, address)
-		if err != nil {
-			return nil, err
-		}
-		return &tracedSocket{Conn: conn, closed: make(chan struct{})}, nil
+func (c *Client) dialTraced(ctx context.Context, network, address string) (net.Conn, error) {
+	conn, err := c.dial(ctx, network, address)
+	if err != nil {
+		return nil, err
 	}
+	var e *Endpoint
+	if dc, ok := ctx.Value(dialContextKey{}).(*dialContext); ok {
+		e = dc.endpoint
+	}
+	return &tracedSocket{Conn: conn, watcher: c.newWatcher(conn, e), closed: make(chan struct{})}, nil
 }
 
 // socketUnder returns nil for a connection that did not come from dialTraced.
@@ -52,6 +56,7 @@ func socketUnder(conn net.Conn) *tracedSocket {
 
 func (s *tracedSocket) Read(p []byte) (int, error) {
 	n, err := s.Conn.Read(p)
+	err = s.watcher.Explain(err)
 	if err != nil && !errors.Is(err, net.ErrClosed) {
 		s.readErr.CompareAndSwap(nil, new(err))
 	}

@@ -10,12 +10,14 @@ import (
 	"net/http/httptrace"
 	"net/textproto"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/http1"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/sockets"
 )
 
 var (
@@ -34,12 +36,14 @@ type tracedRoundTrip struct {
 	gate   func() bool
 	cancel context.CancelCauseFunc
 
+	watcher atomic.Pointer[sockets.Watcher]
 	running chan struct{} // for a FastCGI request that was left behind
 
 	mu          sync.Mutex
 	body        io.Closer
 	asked       bool // the transport looked for a connection, so it does trace
 	conn        net.Conn
+	idleFor     time.Duration // if it is HTTP/1
 	gotConnAt   time.Time
 	reused      bool
 	multiplexed bool
@@ -98,6 +102,12 @@ func (rt *tracedRoundTrip) gotConn(info httptrace.GotConnInfo) {
 	}
 	secure, isTLS := info.Conn.(*tls.Conn)
 	rt.multiplexed = c.speaks("3") || isTLS && secure.ConnectionState().NegotiatedProtocol == "h2" || !isTLS && c.speaks("h2c")
+	if !rt.multiplexed {
+		rt.idleFor = info.IdleTime
+		if isTLS {
+			rt.endpoint.Pool.NoteOpen(info.IdleTime)
+		}
+	}
 	switch {
 	case rt.stopped != nil:
 	case rt.multiplexed && http1.UpgradeType(rt.trip.Request.Header) != "":
@@ -106,7 +116,7 @@ func (rt *tracedRoundTrip) gotConn(info httptrace.GotConnInfo) {
 		rt.stopped = outcome.ErrOvertaken
 	case rt.multiplexed && previous == info.Conn:
 		rt.stopped = errRefusedStream // HTTP/2 would go on trying for a minute
-	case !rt.multiplexed && info.Reused && (rt.trip.Fresh && info.IdleTime > time.Since(rt.start) || rt.endpoint.Pool.Expired(info.IdleTime)):
+	case !rt.multiplexed && info.Reused && rt.retires(info.IdleTime):
 		rt.stopped = errRetired
 	default:
 		// HTTP/2 writes on another goroutine, which may report too late.
@@ -114,12 +124,31 @@ func (rt *tracedRoundTrip) gotConn(info httptrace.GotConnInfo) {
 		if !rt.multiplexed && rt.body != nil {
 			rt.endBodyWith(info.Conn)
 		}
+		if socket := socketUnder(info.Conn); socket != nil {
+			rt.watch(socket.watcher)
+		}
 		return
 	}
 	// HTTP/2 checks the context before it writes. HTTP/1 does not.
 	rt.cancel(rt.stopped)
 	if !rt.multiplexed {
 		_ = info.Conn.Close()
+	}
+}
+
+// retires reports whether the trip may not use a connection that has been idle for so long.
+func (rt *tracedRoundTrip) retires(idle time.Duration) bool {
+	pool := &rt.endpoint.Pool
+	return rt.trip.Fresh && idle > time.Since(rt.start) || pool.Expired(idle) || rt.trip.Careful && !pool.Safe(idle)
+}
+
+// watch moves the round trip to another connection's watcher, or to none.
+func (rt *tracedRoundTrip) watch(next *sockets.Watcher) {
+	if next != nil {
+		next.Begin()
+	}
+	if previous := rt.watcher.Swap(next); previous != nil {
+		previous.End()
 	}
 }
 
@@ -180,7 +209,10 @@ func (rt *tracedRoundTrip) openBody(trailer http.Header) (io.ReadCloser, error) 
 	return body, nil
 }
 
-func (rt *tracedRoundTrip) finish() { rt.cancel(nil) }
+func (rt *tracedRoundTrip) finish() {
+	rt.cancel(nil)
+	rt.watch(nil)
+}
 
 // classify classifies RoundTrip's error. again means that only an idle connection
 // was at fault and nothing was sent, so another can be tried at no risk.

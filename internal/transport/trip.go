@@ -26,10 +26,13 @@ type Trip struct {
 	http1.Exchange
 	// Fresh forbids a connection that has been used before.
 	Fresh bool
+	// Careful forbids one that may be near an idle timeout.
+	Careful bool
 
 	conn          *http1.Conn              // taken by Reserve
 	handover      atomic.Pointer[tls.Conn] // for dialTLS
 	usedTransport bool
+	dialedAt      time.Time // zero unless it has a new connection
 }
 
 // Reserve takes an idle connection if it can, so Do must follow.
@@ -40,7 +43,7 @@ func (t *Trip) Reserve() bool {
 		return false
 	case t.isInline():
 		t.Client.Yield()
-		t.conn = t.Endpoint.Pool.Take(t.Client.options.Key)
+		t.conn = t.Endpoint.Pool.Take(t.Client.options.Key, t.Careful)
 		return t.conn != nil
 	default:
 		return time.Since(epoch) < time.Duration(t.Endpoint.warmUntil.Load())
@@ -69,6 +72,7 @@ func (t *Trip) Do(ctx context.Context, gate func() bool) (res *http.Response, er
 			interrupted.Sent, interrupted.Running = err.Sent, err.Running
 			err = interrupted
 		}
+		t.noteFailure(err)
 		return nil, err
 	}
 	if problem := http1.CheckStatus(t.Request, res); problem != nil {
@@ -92,7 +96,7 @@ func (t *Trip) Recycle() (rawHeader string, ok bool) {
 	}
 	rawHeader, ok = t.Exchange.Recycle()
 	if ok {
-		t.Client, t.Endpoint = nil, nil
+		t.Client, t.Endpoint, t.dialedAt = nil, nil, time.Time{}
 	}
 	return rawHeader, ok
 }

@@ -1,0 +1,149 @@
+package hosts
+
+import (
+	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
+)
+
+const silenceInterval = 100 * time.Millisecond
+
+// Request is what an attempt is made for. It is called with the lock held.
+type Request interface {
+	// UploadedAt is when its body had all been read, or zero if it has none. ok is false until then.
+	UploadedAt() (at time.Time, ok bool)
+	// Stuck is called, again and again, while an attempt is overdue at a host that is not answering or has failed a check.
+	Stuck()
+}
+
+// silence is the attempts that await a host's response, oldest first. A frozen upstream gives no other sign.
+type silence struct {
+	oldest, newest *Attempt
+	givenUp        int // that were overdue, since its last answer
+	watched        bool
+	watchTimer     *time.Timer
+}
+
+// Await has the attempt watched until it is reported. It needs the lock held, and the attempt must not move.
+func (a *Attempt) Await(request Request) {
+	h := a.Host
+	if !h.registry.rules.HidesFaults || request == nil {
+		return
+	}
+	a.request, a.older = request, h.newest
+	if a.older == nil {
+		h.oldest = a
+	} else {
+		a.older.newer = a
+	}
+	h.newest = a
+	if h.watchTimer == nil {
+		h.watchTimer = time.AfterFunc(silenceInterval, h.watchSilence)
+	} else if !h.watched {
+		h.watchTimer.Reset(silenceInterval)
+	}
+	h.watched = true
+}
+
+func (a *Attempt) endAwait() {
+	h := a.Host
+	switch {
+	case a.request == nil:
+		return
+	case a.older == nil:
+		h.oldest = a.newer
+	default:
+		a.older.newer = a.newer
+	}
+	if a.newer == nil {
+		h.newest = a.older
+	} else {
+		a.newer.older = a.older
+	}
+	a.request, a.older, a.newer = nil, nil, nil
+}
+
+// overdue reports whether the attempt has waited far too long, counting from no earlier than since.
+func (a *Attempt) overdue(since, now time.Time) bool {
+	waited := min(now.Sub(a.begun), now.Sub(since))
+	if a.request == nil || !a.judged.Route.Overdue(waited) {
+		return false
+	}
+	uploadedAt, ok := a.request.UploadedAt()
+	return ok && a.judged.Route.Overdue(min(waited, now.Sub(uploadedAt)))
+}
+
+// noteWait tells the attempt's route how long it took, once. A long poll's first request counts too, though it had no route of its own.
+func (a *Attempt) noteWait(took time.Duration) {
+	switch {
+	case a.waitNoted:
+	case took >= outlier.MinPatience:
+		a.Host.registry.routes.Get(a.route).NoteWait(took)
+	default:
+		a.judged.Route.NoteWait(took)
+	}
+	a.waitNoted = true
+}
+
+// noteLongWaits learns that a route is slow before its requests end, which a long poll's may not for minutes.
+func (h *Host) noteLongWaits(now time.Time) {
+	for a := h.oldest; a != nil && h.Record.Outwaited(now.Sub(a.begun), now); a = a.newer {
+		if a.waitNoted {
+			continue
+		}
+		if uploadedAt, ok := a.request.UploadedAt(); ok && h.Record.Outwaited(now.Sub(uploadedAt), now) {
+			a.noteWait(now.Sub(a.begun))
+		}
+	}
+}
+
+// noteSilence takes an attempt's result, before it ends.
+func (a *Attempt) noteSilence(err *outcome.Error, now time.Time) {
+	switch h := a.Host; {
+	case err == nil:
+		h.Record.NoteAnswer(now)
+		h.givenUp = 0
+		if h.Ejection.Cause == outlier.Silent {
+			h.restore(now)
+			h.review(now)
+		}
+	case a.overdue(h.Record.AnsweredAt, now):
+		h.givenUp++
+	}
+}
+
+func (h *Host) watchSilence() {
+	h.registry.Lock()
+	defer h.registry.Unlock()
+	now := time.Now()
+	h.watched = h.oldest != nil
+	if h.watched {
+		h.watchTimer.Reset(silenceInterval)
+	}
+	h.noteLongWaits(now)
+	silent := h.notAnswering(now)
+	if silent && h.registry.rules.EjectUnreachable && !h.Ejection.Cause.Down() {
+		h.Ejection.Begin(outlier.Silent, "not answering", now)
+		h.review(now)
+	}
+	failed := h.shown.State == Unhealthy
+	for a := h.oldest; a != nil && (silent || failed); a = a.newer {
+		if (silent || a.begun.Before(h.shown.Since)) && a.overdue(a.begun, now) {
+			a.request.Stuck()
+		}
+	}
+}
+
+func (h *Host) notAnswering(now time.Time) bool {
+	overdue, answeredAt := h.givenUp, h.Record.AnsweredAt
+	for a := h.oldest; a != nil && overdue < outlier.OverdueRequests && now.Sub(answeredAt) >= outlier.MinPatience; a = a.newer {
+		if a.overdue(answeredAt, now) {
+			overdue++
+		}
+	}
+	return overdue >= outlier.OverdueRequests
+}
+
+// Quick reports whether the route with that key is known to be answered promptly.
+func (r *Registry) Quick(route uint64) bool { return r.routes.Peek(route).Quick() }

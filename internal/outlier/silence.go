@@ -1,0 +1,59 @@
+package outlier
+
+import "time"
+
+const (
+	// MinPatience is the least that a request must have waited to be overdue.
+	MinPatience = time.Second
+	// OverdueRequests is how many it takes, with no answer meanwhile, to show that an upstream is not answering.
+	OverdueRequests = 3
+
+	// A route is quick once it has had so many answers, if no more than this share of about so many took MinPatience.
+	minQuickAnswers = 3
+	maxSlowShare    = 0.01
+	slowMemory      = 256
+)
+
+// quickness tells a route that is usually quick from a report or a long poll.
+type quickness struct {
+	waits     int
+	slowShare float64
+}
+
+// NoteWait takes how long a request waited for its upstream.
+func (q *quickness) NoteWait(took time.Duration) {
+	q.waits = min(q.waits+1, slowMemory)
+	q.slowShare -= q.slowShare / float64(q.waits)
+	if took >= MinPatience {
+		q.slowShare += 1 / float64(q.waits)
+	}
+}
+
+// Quick reports whether the route is known to be answered promptly.
+func (r *Route) Quick() bool {
+	return r.key != 0 && r.waits >= minQuickAnswers && r.slowShare <= maxSlowShare
+}
+
+// Overdue reports whether the route is quick, and that is far longer than it takes.
+func (r *Route) Overdue(waited time.Duration) bool {
+	return waited >= MinPatience && r.Quick() && waited >= 10*r.quantile(0.5, nil, 1)
+}
+
+// Outwaited reports whether a request that has waited so long shows its route to be slow: the upstream was answering others meanwhile.
+func (r *Record) Outwaited(waited time.Duration, now time.Time) bool {
+	return waited >= MinPatience && now.Sub(r.AnsweredAt) < waited-MinPatience/2
+}
+
+// Stalled reports whether a request is overdue here, with no answer since it was sent.
+func (r *Record) Stalled(now time.Time) bool {
+	return r.silence.Route != nil && r.silence.Route.Overdue(now.Sub(r.silence.since))
+}
+
+// Suspect reports whether it may have stopped answering, and has too few requests to show that.
+func (r *Record) Suspect(now time.Time) bool {
+	return r.unanswered < OverdueRequests && r.silent(now) && r.silence.Route.Quick() &&
+		now.Sub(r.silence.since) > max(MinPatience/10, 3*r.silence.Route.longest)
+}
+
+// NoteAnswer takes a response of any status.
+func (r *Record) NoteAnswer(now time.Time) { r.AnsweredAt, r.unanswered = now, 0 }

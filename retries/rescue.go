@@ -1,0 +1,105 @@
+package retries
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
+)
+
+// rescue lets a request that is stuck go to a second upstream too. Until then it costs no goroutine: the attempt
+// runs on the request's own. While that is blocked, another takes over the Run, and hands it back with the result.
+type rescue struct {
+	mu       sync.Mutex
+	ctx      context.Context
+	blocked  *Attempt          // on the request's goroutine, or nil
+	parallel *parallelAttempts // that would make the rescue, or nil
+}
+
+func (r *Run) rescuable() bool {
+	return r.Body == nil && !r.Upgrade && r.Policy.retriesOn(outcome.Timeout) && IsSafe(r.Request.Method)
+}
+
+func (r *Run) mayRescue(a *Attempt) bool {
+	return a.Lease.HasOthers && r.rescuable() && r.Policy.hasRetry(r.progress, true) && r.consents(a)
+}
+
+// HasFallback implements upstreams.Owner.
+func (r *Run) HasFallback() bool { return r.Sender.HasFallback() }
+
+// UploadedAt implements hosts.Request.
+func (r *Run) UploadedAt() (at time.Time, ok bool) {
+	at = r.Body.State().EndedAt
+	return at, r.Body == nil || !at.IsZero()
+}
+
+// Stuck implements hosts.Request.
+func (r *Run) Stuck() {
+	s := &r.rescue
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.parallel == nil && s.blocked != nil {
+		c := r.newParallel(0)
+		c.running, c.sending, c.sendPermits, c.handBack = []*Attempt{s.blocked}, []*Attempt{s.blocked}, 0, make(chan func() *Attempt, 1)
+		s.parallel = c
+		go c.takeOver(s.ctx)
+	}
+	if s.parallel != nil {
+		select {
+		case s.parallel.stuck <- struct{}{}:
+		default:
+		}
+	}
+}
+
+// set says what Stuck should act on, and returns the parallel attempts that it had.
+func (s *rescue) set(ctx context.Context, blocked *Attempt, parallel *parallelAttempts) *parallelAttempts {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.ctx, s.blocked, s.parallel, parallel = ctx, blocked, parallel, s.parallel
+	return parallel
+}
+
+// runRescuable runs and reports a, and returns it or the attempt that rescued the request.
+func (r *Run) runRescuable(ctx context.Context, a *Attempt) *Attempt {
+	var own context.Context
+	own, a.cancel = context.WithCancelCause(ctx)
+	r.rescue.set(ctx, a, nil)
+	a.runGuarded(own, nil)
+	c := r.rescue.set(ctx, nil, nil)
+	if c == nil {
+		r.report(a)
+		return a
+	}
+	c.ended <- a
+	return (<-c.handBack)()
+}
+
+func (c *parallelAttempts) takeOver(ctx context.Context) {
+	defer func() {
+		if p := recover(); p != nil { // a matcher's or a selector's, which belongs on the request's goroutine
+			c.handBack <- func() *Attempt { panic(p) }
+		}
+	}()
+	winner := c.await(ctx, nil, nil)
+	c.handBack <- func() *Attempt { return winner }
+}
+
+func (c *parallelAttempts) rescue(ctx context.Context) {
+	r := c.run
+	if c.rescued || !r.Policy.hasRetry(r.progress, true) || r.Policy.pastWindow(r.progress, time.Since(r.start)) {
+		return
+	}
+	a := c.rival("not_answering", func(*upstreams.Lease) *upstreams.Lease {
+		for _, stuck := range c.running {
+			r.selection.MarkTried(stuck.Lease, true)
+		}
+		return r.selection.Rescue()
+	})
+	if a != nil {
+		c.rescued = true
+		c.launchRepeat(ctx, a)
+	}
+}
