@@ -191,6 +191,7 @@ func TestTwoVersionsAreNeverSpliced(t *testing.T) {
 		r := c.get("/")
 		equal(t, name, fmt.Sprint(digest(r.body), r.err), fmt.Sprint(digest(content[:sent]), io.ErrUnexpectedEOF))
 	}
+	a.does(cutsAfter(sent, file(content, `"v1"`)))
 	b.does(part(right))
 	equal(t, "the right part", digest(c.get("/").expect(t, 200).body), digest(content[:sent]+other[sent:]))
 }

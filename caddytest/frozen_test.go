@@ -9,7 +9,7 @@ import (
 )
 
 func TestFrozenPrimaryIsLeftForItsBackup(t *testing.T) {
-	forEach(t, transports, func(t *testing.T, tr transport) {
+	forAll(t, transports, func(t *testing.T, tr transport) {
 		a, b := tr.upstream(t, "A"), tr.upstream(t, "B")
 		c := startCaddy(t, "log\nresilient_proxy %s {\nbackup %s\n%s\n}", a, b, tr)
 		equal(t, "requests at A", c.tally(10)["A"], 10)

@@ -41,21 +41,21 @@ func (c *instance) postsApart(n int, pause time.Duration) (failed int) {
 }
 
 func TestNoPOSTIsLostToAnIdleTimeoutOfTwoSeconds(t *testing.T) {
-	forEach(t, http1, func(t *testing.T, tr transport) {
+	forAll(t, http1, func(t *testing.T, tr transport) {
 		c := startCaddy(t, "resilient_proxy %s {\n%s\n}", tr.withIdleTimeout(t, 2*time.Second), tr)
 		equal(t, "failed", c.postsApart(3, 2*time.Second), 0)
 	})
 }
 
 func TestShorterIdleTimeoutIsLearnedFromOneLoss(t *testing.T) {
-	forEach(t, http1, func(t *testing.T, tr transport) {
+	forAll(t, http1, func(t *testing.T, tr transport) {
 		c := startCaddy(t, "resilient_proxy %s {\n%s\n}", tr.withIdleTimeout(t, 300*time.Millisecond), tr)
 		between(t, "failed", c.postsApart(8, 300*time.Millisecond), 0, 1)
 	})
 }
 
 func TestPOSTsGoOnReusingTLSConnectionsThatLast(t *testing.T) {
-	forEach(t, []transport{overTLS, netHTTPS, overH2}, func(t *testing.T, tr transport) {
+	forAll(t, []transport{overTLS, netHTTPS, overH2}, func(t *testing.T, tr transport) {
 		a := tr.upstream(t, "A")
 		c := startCaddy(t, "resilient_proxy %s {\n%s\n}", a, tr)
 		if tr == netHTTPS { // it can keep no connection aside, and so learns only from a longer pause
@@ -70,7 +70,7 @@ func TestPOSTsGoOnReusingTLSConnectionsThatLast(t *testing.T) {
 }
 
 func TestPOSTsReuseConnectionsWithinAnAdvertisedTimeout(t *testing.T) {
-	forEach(t, http1, func(t *testing.T, tr transport) {
+	forAll(t, http1, func(t *testing.T, tr transport) {
 		a := tr.upstream(t, "A").does(answers(200, "", "Keep-Alive: timeout=60"))
 		c := startCaddy(t, "resilient_proxy %s {\n%s\n}", a, tr)
 		equal(t, "failed", c.postsApart(2, 2*time.Second), 0)

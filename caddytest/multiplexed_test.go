@@ -63,7 +63,7 @@ func TestUpstreamThatSendsGoAwayIsLeftForItsPeer(t *testing.T) {
 				for _, body := range []string{"", "pay", "pay", noise(30 << 10)} {
 					c.do("POST", "/", body).expect(t, 200, digest(body))
 				}
-				between(t, "connections", int(a.conns.Load()), 1, 8)
+				between(t, "connections", int(a.conns.Load()), 1, 12) // two for each request, and pings
 			}
 		}
 		a := tr.framed(t, func(f *http2.Framer) { _ = f.WriteGoAway(0, http2.ErrCodeNo, nil) }, func(*http2.Framer, uint32) {})

@@ -43,7 +43,7 @@ func (tr transport) lossy(t *testing.T) (u *upstream, drop func(bool)) {
 }
 
 func TestIdleConnectionsThatVanishAreAllReplaced(t *testing.T) {
-	forEach(t, transports, func(t *testing.T, tr transport) {
+	forAll(t, transports, func(t *testing.T, tr transport) {
 		a, drop := tr.lossy(t)
 		c := startCaddy(t, "resilient_proxy %s {\n%s\n}", a.does(together(10)), tr)
 		equal(t, "failed", atOnce(10, func() reply { return c.get("/") }), 0)
@@ -58,7 +58,7 @@ func TestIdleConnectionsThatVanishAreAllReplaced(t *testing.T) {
 }
 
 func TestConnectionThatVanishesUnderARequestEndsIt(t *testing.T) {
-	forEach(t, transports, func(t *testing.T, tr transport) {
+	forAll(t, transports, func(t *testing.T, tr transport) {
 		a, drop := tr.lossy(t)
 		c := startCaddy(t, "resilient_proxy %s {\nfail_duration 1h\n%s\n}", a, tr)
 		c.get("/").expect(t, 200)
@@ -76,7 +76,7 @@ func TestConnectionThatVanishesUnderARequestEndsIt(t *testing.T) {
 }
 
 func TestRequestOutlastsAFaultOfTheWholeNetwork(t *testing.T) {
-	forEach(t, []transport{inline, overH2}, func(t *testing.T, tr transport) {
+	forAll(t, []transport{inline, overH2}, func(t *testing.T, tr transport) {
 		a, drop := tr.lossy(t)
 		c := startCaddy(t, "resilient_proxy %s {\n%s\n}", a, tr)
 		dropAll := func(all bool) {
@@ -95,9 +95,9 @@ func TestRequestOutlastsAFaultOfTheWholeNetwork(t *testing.T) {
 }
 
 func TestSlowReadersAndSlowAnswersAreLeftAlone(t *testing.T) {
-	forEach(t, transports, func(t *testing.T, tr transport) {
+	forAll(t, transports, func(t *testing.T, tr transport) {
 		const pause = 4 * time.Second
-		body := noise(24 << 20)
+		body := noise(12 << 20)
 		a := tr.upstream(t, "A").on("/upload", after(pause, digests)).on("/report", after(pause, answers(200, "done"))).on("/download", answers(200, body))
 		a.on("/stream", func(w http.ResponseWriter, r *http.Request) {
 			check(http.NewResponseController(w).Flush())

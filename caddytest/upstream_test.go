@@ -65,6 +65,16 @@ func forEach(t *testing.T, transports []transport, test func(*testing.T, transpo
 	}
 }
 
+// forAll is forEach for a test that mostly waits, and so need not take turns for the cores.
+func forAll(t *testing.T, transports []transport, test func(*testing.T, transport)) {
+	t.Parallel()
+	var tests sync.WaitGroup
+	for _, tr := range transports {
+		tests.Go(func() { t.Run(tr.name, func(t *testing.T) { test(t, tr) }) })
+	}
+	tests.Wait()
+}
+
 // with is the transport's block.
 func (tr transport) with(options ...string) string {
 	return "transport http {\n" + tr.options + "\n" + strings.Join(options, "\n") + "\n}"

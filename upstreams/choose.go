@@ -40,11 +40,11 @@ func (s *Selection) pickReachable(g *group, from *candidates, now time.Time) *me
 	if m == nil {
 		return s.choose(g, from.faulty, now)
 	}
-	if ejected := len(from.faulty) + len(from.unreachable); ejected > 0 && s.protects(m, now) {
-		// It gets no more than its even share, so the ejected ones get theirs back.
+	if ejected := len(from.faulty) + len(from.unreachable); ejected > 0 && s.mayProtect() && m.Record.Queueing(now) {
+		// It gets no more than its even share, so the ejected ones get theirs back. One that may yet serve gets it sooner.
 		if at := s.Random().IntN(ejected + len(from.good)); at < len(from.faulty) {
 			return cmp.Or(s.choose(g, from.faulty, now), m)
-		} else if at < ejected {
+		} else if at < ejected && m.Record.Overloaded(now) {
 			return cmp.Or(s.choose(g, from.unreachable, now), m)
 		}
 	}
@@ -64,10 +64,10 @@ func (s *Selection) suitsTrial(g *group, m *member, now time.Time) bool {
 	return s.balance.Explores
 }
 
-// protects reports whether m must get no more requests than stock would give it.
+// mayProtect reports whether a member with a queue gets no more requests than stock would give it.
 // Stock has nothing like backends, and under a pinning policy it gives no even shares.
-func (s *Selection) protects(m *member, now time.Time) bool {
-	return s.Protect && m.Record.Overloaded(now) && len(s.pool.backends) == 1 && !s.pool.Policy.Pinning()
+func (s *Selection) mayProtect() bool {
+	return s.Protect && len(s.pool.backends) == 1 && !s.pool.Policy.Pinning()
 }
 
 // pickUnreachable takes the policy's choice first. The others then take turns, so that one that is back is soon found.
@@ -93,10 +93,10 @@ func (s *Selection) unusable(m *member, now time.Time) bool {
 	case tried, s.raced && m.host.Stalls >= maxStalls, s.held && m.host.Down != nil:
 	case m.full():
 		s.sawFull, m.host.Wanted = true, true
-	case len(s.tried) > 0 && s.protects(m, now):
+	case len(s.tried) > 0 && s.mayProtect() && m.Record.Overloaded(now):
 		s.sawOverloaded = true
 	case s.rescuing:
-		return m.host.Ejection.Cause != outlier.None || m.Record.Overloaded(now) || m.Record.Stalled(now)
+		return m.host.Ejection.Cause != outlier.None || m.Record.Queueing(now) || m.Record.Stalled(now)
 	default:
 		return s.maxDelay > 0 && (m.Record.Busy(s.maxDelay, now) || m.host.Unwell(s.route, now))
 	}

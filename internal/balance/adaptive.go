@@ -20,7 +20,7 @@ func pickAdaptively[M Member](r *Request, g *Rotation, members []M, now time.Tim
 	drawn, rival := members[first].AsCandidate(), members[second].AsCandidate()
 	errsMore := rival.Record.Errors() > 1.25*drawn.Record.Errors()+clearlyMoreErrors
 	tests := r.Explores && drawn.Record.Neglected(r.Picks, len(members), now) || r.Rescuable && drawn.Record.Suspect(now)
-	if errsMore || tests || rival.Record.Overloaded(now) {
+	if errsMore || tests || rival.Record.Queueing(now) {
 		return first
 	}
 	ratio := rival.Record.Cost(r.Explores, now) / drawn.Record.Cost(r.Explores, now)

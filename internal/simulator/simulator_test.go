@@ -78,7 +78,7 @@ func measuresFor(stock *run) []measure {
 		if len(waits) == 0 || waits[len(waits)*percentile/100] == math.MaxInt64 {
 			break // from here on, stock's tail is its failures
 		}
-		if percentile == 50 && stock.fault.effect == "slow" {
+		if percentile == 50 && (stock.fault.effect == "slow" || stock.fault.effect == "freeze") {
 			continue // sharing a slow upstream's queue shortens the tail at the median's cost
 		}
 		// Stock is held to its own percentile, and we to a little more.
