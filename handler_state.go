@@ -7,6 +7,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/history"
+
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyevents"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
@@ -40,7 +42,7 @@ type handlerState struct {
 
 // sharedState is what a handler hands on to its successor, beside its pool's hosts.
 type sharedState struct {
-	history     *retries.History
+	history     *history.History
 	probing     context.Context // ends when the last handler to share it closes
 	stopProbing context.CancelFunc
 }
@@ -147,7 +149,7 @@ func (s *handlerState) bind(predecessor *handlerState, snapshot hosts.Snapshot) 
 	if predecessor != nil {
 		pool, s.shared = predecessor.proxy.Pool, predecessor.shared
 	} else {
-		s.shared = &sharedState{history: retries.NewHistory()}
+		s.shared = &sharedState{history: history.New()}
 		s.shared.probing, s.shared.stopProbing = context.WithCancel(context.Background())
 	}
 	s.proxy.Pool, s.proxy.History = upstreams.NewPool(s.pool, pool, snapshot), s.shared.history

@@ -25,13 +25,13 @@ func (r *Run) Broke(a *Attempt, err error) {
 	a.cut = true
 	a.Lease.Broke(err)
 	if r.repeats > 0 { // it was taken off the budget too soon
-		r.History.spend(r.Policy)
+		r.spend()
 	}
 }
 
 // Redo goes on as Do would, after a's response Broke before the client had any of it.
 func (r *Run) Redo(ctx context.Context, a *Attempt, err error) (*Attempt, *outcome.Error) {
-	r.crasher, _ = r.History.crashes.add(r.Request, a.Lease.Host.Address, a.Lease.Start, time.Now())
+	r.crasher, _ = r.History.Crashes.Add(r.Request, a.Lease.Host.Address, a.Lease.Start, time.Now())
 	return r.followCut(ctx, a, err)
 }
 

@@ -5,6 +5,8 @@ import (
 	"net/http"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/history"
+
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
@@ -81,7 +83,7 @@ func (r *Run) next(ctx context.Context, a *Attempt) *Attempt {
 	}
 	var refund func()
 	if decision.budget != free {
-		refund = r.History.spend(r.Policy)
+		refund = r.spend()
 	}
 	overBudget := decision.budget != free && refund == nil
 	if overBudget && decision.budget == charged {
@@ -109,7 +111,7 @@ func (r *Run) next(ctx context.Context, a *Attempt) *Attempt {
 // resend leases an upstream for it, unless the budget or a drain is in the way.
 func (r *Run) resend(a *Attempt, result result, toPeer bool) (lease *upstreams.Lease) {
 	if !result.safe {
-		r.refund = r.History.spend(r.Policy)
+		r.refund = r.spend()
 		if r.refund == nil {
 			return nil
 		}
@@ -132,6 +134,8 @@ func (r *Run) resend(a *Attempt, result result, toPeer bool) (lease *upstreams.L
 	}
 	return lease
 }
+
+func (r *Run) spend() (refund func()) { return r.History.Spend(r.Policy.percent, r.Policy.perSecond) }
 
 // refundLast takes the latest repeat off the budget, which is for those that do not help.
 func (r *Run) refundLast() {
@@ -199,13 +203,13 @@ func (r *Run) follow(a *Attempt, lease *upstreams.Lease, cause string) *Attempt 
 
 func (r *Run) retry(lease *upstreams.Lease, cause string) *Attempt {
 	r.retries++
-	r.History.count(func(c *Counts) { c.Retries[cause]++ })
+	r.History.Count(func(c *history.Counts) { c.Retries[cause]++ })
 	return r.newAttempt(lease)
 }
 
 func (r *Run) deny(reason string) *Attempt {
 	r.stopped = reason
-	r.History.count(func(c *Counts) { c.Denied[reason]++ })
+	r.History.Count(func(c *history.Counts) { c.Denied[reason]++ })
 	return nil
 }
 

@@ -4,7 +4,10 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/history"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
@@ -39,7 +42,7 @@ type parallelAttempts struct {
 	hedged     bool
 
 	stuck    chan struct{}
-	rescued  bool
+	rescued  atomic.Bool          // or may not be
 	handBack chan func() *Attempt // if it has taken over from the request's goroutine
 
 	mu          sync.Mutex
@@ -174,9 +177,9 @@ func (c *parallelAttempts) hedge(ctx context.Context) {
 	if !r.Policy.hasRetry(r.progress, true) {
 		return
 	}
-	refund := r.History.spend(r.Policy)
+	refund := r.spend()
 	if refund == nil {
-		r.History.count(func(c *Counts) { c.Denied[deniedBudget]++ })
+		r.History.Count(func(c *history.Counts) { c.Denied[deniedBudget]++ })
 		return
 	}
 	var maxDelay time.Duration
@@ -189,7 +192,7 @@ func (c *parallelAttempts) hedge(ctx context.Context) {
 		return
 	}
 	a.isHedge, c.hedged = true, true
-	r.History.count(func(c *Counts) { c.Hedges++ })
+	r.History.Count(func(c *history.Counts) { c.Hedges++ })
 	c.launchRepeat(ctx, a)
 }
 
@@ -214,7 +217,7 @@ func (c *parallelAttempts) settle(a *Attempt) bool {
 	result := r.resultOf(a)
 	good := a.Err == nil && result.verdict == noRetry && a.Response.StatusCode < 500
 	if good && a.isHedge {
-		r.History.count(func(c *Counts) { c.HedgesWon++ })
+		r.History.Count(func(c *history.Counts) { c.HedgesWon++ })
 	}
 	if good && c.hedged && (a.isHedge || a.Took > 3*c.hedgeDelay) {
 		a.Lease.NoteHedge(a.isHedge)

@@ -16,6 +16,8 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/history"
+
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
@@ -54,7 +56,7 @@ func newPool(t *testing.T, config upstreams.Config, sizes ...int) *upstreams.Poo
 type world struct {
 	t       *testing.T
 	policy  *Policy
-	history *History
+	history *history.History
 	pool    *upstreams.Pool
 
 	mu                     sync.Mutex
@@ -84,7 +86,7 @@ func newWorld(t *testing.T, random *rand.Rand) *world {
 		FailOpen: oneOf(random, nil, &failopen.Policy{}),
 		Rules:    hosts.Rules{EjectUnreachable: ejects, EjectFaulty: ejects, Passive: reverseproxy.PassiveHealthChecks{UnhealthyRequestCount: oneOf(random, 0, 2), FailDuration: caddy.Duration(ms(0, 100))}},
 	}
-	return &world{t: t, policy: p, history: NewHistory(), pool: newPool(t, config, 1+random.IntN(4), random.IntN(2)), inFlight: make(map[string]int)}
+	return &world{t: t, policy: p, history: history.New(), pool: newPool(t, config, 1+random.IntN(4), random.IntN(2)), inFlight: make(map[string]int)}
 }
 
 // client is one request, and the Sender of its attempts.
@@ -265,7 +267,7 @@ func TestAttemptLoopKeepsItsPromises(t *testing.T) {
 			// The budget gives back what a repeat that succeeded took, and a repeat after an error may be free.
 			counts := w.history.Counts()
 			charged := int(counts.Retries["500"]+counts.Retries["503"]+counts.Hedges) - w.rescued
-			if allowed := requests*w.policy.percent/100 + w.policy.perSecond*budgetWindow; float64(charged) > allowed {
+			if allowed := requests*w.policy.percent/100 + w.policy.perSecond*10; float64(charged) > allowed {
 				t.Errorf("%d repeats, with a budget of %v", charged, allowed)
 			}
 			status, busy := w.pool.Status(), 0

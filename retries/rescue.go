@@ -36,7 +36,7 @@ func (r *Run) UploadedAt() (at time.Time, ok bool) {
 }
 
 // Stuck implements hosts.Request.
-func (r *Run) Stuck() {
+func (r *Run) Stuck() bool {
 	s := &r.rescue
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -46,12 +46,14 @@ func (r *Run) Stuck() {
 		s.parallel = c
 		go c.takeOver(s.ctx)
 	}
-	if s.parallel != nil {
-		select {
-		case s.parallel.stuck <- struct{}{}:
-		default:
-		}
+	if s.parallel == nil || s.parallel.rescued.Load() {
+		return false
 	}
+	select {
+	case s.parallel.stuck <- struct{}{}:
+	default:
+	}
+	return true
 }
 
 // set says what Stuck should act on, and returns the parallel attempts that it had.
@@ -89,7 +91,8 @@ func (c *parallelAttempts) takeOver(ctx context.Context) {
 
 func (c *parallelAttempts) rescue(ctx context.Context) {
 	r := c.run
-	if c.rescued || !r.Policy.hasRetry(r.progress, true) || r.Policy.pastWindow(r.progress, time.Since(r.start)) {
+	if c.rescued.Load() || !r.Policy.hasRetry(r.progress, true) || r.Policy.pastWindow(r.progress, time.Since(r.start)) {
+		c.rescued.Store(true)
 		return
 	}
 	a := c.rival("not_answering", func(*upstreams.Lease) *upstreams.Lease {
@@ -99,7 +102,7 @@ func (c *parallelAttempts) rescue(ctx context.Context) {
 		return r.selection.Rescue()
 	})
 	if a != nil {
-		c.rescued = true
+		c.rescued.Store(true)
 		c.launchRepeat(ctx, a)
 	}
 }

@@ -9,6 +9,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/history"
+
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/sockets"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
@@ -35,7 +37,7 @@ type Sender interface {
 // Run is one request's attempts. Set its exported fields, call Do once, then Close.
 type Run struct {
 	Policy  *Policy
-	History *History
+	History *history.History
 	Pool    *upstreams.Pool
 	Sender  Sender
 	// Request is as it goes upstream, before each attempt's own changes.
@@ -68,7 +70,7 @@ type Run struct {
 // Do returns the attempt whose response the client should get, or else why there is none.
 func (r *Run) Do(ctx context.Context, now time.Time) (*Attempt, *outcome.Error) {
 	r.start = now
-	r.History.noteRequest(now)
+	r.History.NoteRequest(now)
 	repeatable := r.Policy.mayConsent(r.Request)
 	r.selection.Protect = !r.Policy.configured() && !r.Policy.conditions.explicit
 	r.selection.Start(r.Pool, r.Request, repeatable, r.Seed, now)
@@ -213,7 +215,7 @@ func (r *Run) report(a *Attempt) {
 	r.Sender.Log(a)
 	// A request that makes any upstream hang up says nothing about this one.
 	if a.Err != nil && a.Err.Class == outcome.EmptyResponse && !report.Excused {
-		r.crasher, report.SkipPassive = r.History.crashes.add(r.Request, a.Lease.Host.Address, a.Lease.Start, a.endedAt)
+		r.crasher, report.SkipPassive = r.History.Crashes.Add(r.Request, a.Lease.Host.Address, a.Lease.Start, a.endedAt)
 		report.Resent = r.Policy.mayResend(r.progress, r.resultOf(a))
 	}
 	// Stock's one attempt marks one upstream. It marks more only when told to retry, and then we do if none has had the request.
@@ -227,7 +229,7 @@ func (r *Run) report(a *Attempt) {
 func (r *Run) Close() {
 	if a := r.live; a != nil {
 		if a.Response != nil && !a.cut && a.Response.StatusCode < http.StatusInternalServerError {
-			r.History.crashes.clear(r.Request, a.endedAt)
+			r.History.Crashes.Clear(r.Request, a.endedAt)
 		}
 		a.release()
 	}

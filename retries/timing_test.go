@@ -8,6 +8,8 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/history"
+
 	"github.com/caddyserver/caddy/v2"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
@@ -64,7 +66,7 @@ func TestWaitsBetweenAttempts(t *testing.T) {
 					t.Fatal(err)
 				}
 				s := &alwaysBusy{header: http.Header{"Retry-After": {test.retryAfter}}}
-				run := Run{Policy: &test.policy, History: NewHistory(), Pool: newPool(t, upstreams.Config{}, test.upstreams), Sender: s, Request: &http.Request{Method: http.MethodGet, URL: new(url.URL)}}
+				run := Run{Policy: &test.policy, History: history.New(), Pool: newPool(t, upstreams.Config{}, test.upstreams), Sender: s, Request: &http.Request{Method: http.MethodGet, URL: new(url.URL)}}
 				defer run.Close()
 				if _, err := run.Do(t.Context(), time.Now()); err != nil || len(s.times) != len(test.want)+1 {
 					t.Fatalf("got %v and %v, want a response after %d waits", &run, err, len(test.want))
@@ -77,28 +79,4 @@ func TestWaitsBetweenAttempts(t *testing.T) {
 			})
 		})
 	}
-}
-
-func TestBudgetFollowsTheLastTenSeconds(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		history, policy := NewHistory(), &Policy{percent: 20, perSecond: 1}
-		expect := func(want int) {
-			t.Helper()
-			got := 0
-			for history.spend(policy) != nil {
-				got++
-			}
-			if got != want {
-				t.Errorf("got %d repeats, want %d", got, want)
-			}
-		}
-		for range 100 {
-			history.noteRequest(time.Now())
-		}
-		expect(30)
-		time.Sleep(9 * time.Second)
-		expect(0)
-		time.Sleep(time.Second)
-		expect(10)
-	})
 }

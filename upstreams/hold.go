@@ -3,7 +3,6 @@ package upstreams
 import (
 	"cmp"
 	"maps"
-	"net/http"
 	"slices"
 	"time"
 
@@ -28,27 +27,11 @@ type hold struct {
 	paced   *memberSet   // which is back, and has others to serve first
 }
 
-// whenAway is when the set lost its last usable member, or zero unless it has none and one is expected back.
-func (set *memberSet) whenAway() (since time.Time) {
-	if len(set.serving) == 0 && set.backend.spec.Dynamic() {
-		return set.changedAt
-	}
-	for _, m := range set.serving {
-		switch h, e := m.host, m.host.Eligibility(); {
-		case h.Down == nil && (e == hosts.Passing || e == hosts.Failing && set.pool.FailOpen.LastResort()):
-			return time.Time{}
-		case h.AwaySince.After(since):
-			since = h.AwaySince
-		}
-	}
-	return since
-}
-
 // mayHold reports whether the request, which has nowhere to go, should wait: for a set that is away, or for its turn after that.
 func (s *Selection) mayHold(now time.Time) bool {
 	p, until := s.pool, time.Time{}
 	for _, set := range s.away {
-		if end := set.outage.Meet(set.awaySince, now).Add(p.Hold); end.After(until) && (p.AlwaysHold || set.outage.Answered()) {
+		if end := set.Outage.Meet(set.AwaySince, now).Add(p.Hold); end.After(until) && (p.AlwaysHold || set.Outage.Answered()) {
 			until = end
 		}
 	}
@@ -68,8 +51,8 @@ func (s *Selection) beginHold(now time.Time) admission.Reason {
 		window = 1
 	}
 	for _, set := range s.away {
-		set.outage.Pace(window)
-		s.pool.shared.watch(set, s.holdUntil)
+		set.Outage.Pace(window)
+		s.pool.shared.recovery.Watch(&set.Set, s.holdUntil)
 	}
 	maps.DeleteFunc(s.tried, func(h *hosts.Host, _ bool) bool { return h.Away() })
 	s.held, s.heldSince, s.downTried, s.raced = true, cmp.Or(s.heldSince, now), 0, false
@@ -78,7 +61,7 @@ func (s *Selection) beginHold(now time.Time) admission.Reason {
 
 // awaitsTurn reports whether the set is back, and has older requests to catch up on. New ones do not wait for that, as they would not in stock.
 func (s *Selection) awaitsTurn(set *memberSet, now time.Time) bool {
-	return s.held && set.outage.Full() && set.awaySince.IsZero() && len(s.tried) == 0 && now.Sub(s.heldSince) < 2*s.pool.Hold
+	return s.held && set.Outage.Full() && set.AwaySince.IsZero() && len(s.tried) == 0 && now.Sub(s.heldSince) < 2*s.pool.Hold
 }
 
 // Held reports whether the request has waited for a restart.
@@ -87,8 +70,8 @@ func (s *Selection) Held() bool { return s.held }
 // outageErr is the error that a request would have met, had it not waited in vain. It may be nil.
 func (s *Selection) outageErr() *outcome.Error {
 	for _, set := range s.away {
-		for _, m := range set.serving {
-			if err := m.host.Down; s.held && err != nil && m.host.Eligibility() == hosts.Passing {
+		for _, m := range set.Serving {
+			if err := m.Host.Down; s.held && err != nil && m.Host.Eligibility() == hosts.Passing {
 				return new(*err)
 			}
 		}
@@ -119,24 +102,6 @@ func (s *Selection) pardon(reached int, now time.Time) (pardoned bool) {
 		}
 	}
 	return pardoned
-}
-
-// Ended implements hosts.Backend.
-func (set *memberSet) Ended(a *hosts.Attempt, status int, now time.Time) {
-	if status != 0 {
-		set.outage.NoteResponse(status < http.StatusInternalServerError, a.Start, now, set.pool.Hold)
-	}
-	if status != 0 && set.outage.Pacing() {
-		set.outage.NoteQueue(a.Late(now), now)
-	}
-	if a.Paced {
-		a.Paced = false
-		set.outage.End()
-		set.pool.sort(set)
-		if set.awaySince.IsZero() {
-			set.pool.shared.queue.Dispatch(func(admission.Reason) bool { return true })
-		}
-	}
 }
 
 // Restarted reports whether the lease's host has come back since the given time.

@@ -4,6 +4,8 @@ import (
 	"net/http"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/members"
+
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/discovery"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
@@ -23,7 +25,7 @@ type Lease struct {
 
 	pool         *Pool
 	set          *memberSet
-	member       *member
+	member       *members.Member
 	level        int
 	pluginHeader http.Header
 }
@@ -32,15 +34,15 @@ type Lease struct {
 type Figures struct{ Requests, MaxRequests, Fails int }
 
 // take counts the request against m. The lock must be held.
-func (s *Selection) take(m *member, set *memberSet, level int, now time.Time) *Lease {
-	p, h := s.pool, m.host
+func (s *Selection) take(m *members.Member, set *memberSet, level int, now time.Time) *Lease {
+	p, h := s.pool, m.Host
 	l := &s.first
 	if l.pool != nil {
 		l = new(Lease)
 	}
 	*l = Lease{
-		Figures:  Figures{h.Load, m.maxRequests, h.PassiveFailures()},
-		HasPeers: len(set.serving) > 1 || len(p.priorities[level]) > 1,
+		Figures:  Figures{h.Load, m.MaxRequests, h.PassiveFailures()},
+		HasPeers: len(set.Serving) > 1 || len(p.priorities[level]) > 1,
 		pool:     p, set: set, member: m, level: level, pluginHeader: s.plugins.header,
 	}
 	l.HasOthers = l.HasPeers || len(p.priorities) > 1
@@ -53,9 +55,9 @@ func (s *Selection) take(m *member, set *memberSet, level int, now time.Time) *L
 	}
 	l.Attempt = h.Begin(s.route, set, now)
 	l.Await(s.Owner)
-	if s.held && set.outage.Pacing() {
+	if s.held && set.Outage.Pacing() {
 		l.Paced = true
-		set.outage.Begin()
+		set.Outage.Begin()
 	}
 	return l
 }
@@ -132,7 +134,7 @@ func (l *Lease) Report(r hosts.Report, now time.Time) (failedPassively bool) {
 	}
 	if p.discovers && r.Err != nil && r.Err.Unreachable() {
 		p.Hosts.Lock()
-		p.hurryLookups(l.set, discovery.MinInterval, now)
+		l.set.HurryLookups(discovery.MinInterval, now)
 		p.Hosts.Unlock()
 	}
 	return l.Attempt.Report(r, now)

@@ -4,11 +4,10 @@ import (
 	"cmp"
 	"context"
 	"maps"
-	"net/netip"
 	"slices"
 	"time"
 
-	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/members"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/discovery"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
@@ -22,6 +21,27 @@ const (
 	// A plugin does not say when an answer is out of date, so unused ones expire.
 	pluginAnswerLifetime = 30 * time.Second
 )
+
+// memberSet is a members.Set, in its backend.
+type memberSet struct {
+	members.Set
+	backend *backend
+	timer   *time.Timer // for its next lookup
+	usedAt  time.Time
+}
+
+func (p *Pool) newMemberSet(b *backend, e discovery.Expansion, snapshot hosts.Snapshot) *memberSet {
+	set := &memberSet{Set: members.Set{Expansion: e, Source: &b.source, Dropped: p.closed}, backend: b}
+	set.HurryLookups = func(interval time.Duration, now time.Time) {
+		if set.Hurry(interval) {
+			p.refresh(set, now)
+		}
+	}
+	b.sets[e.Key] = set
+	set.Rebuild(snapshot)
+	p.wakeChecks()
+	return set
+}
 
 // inheritMembers gives a new backend its first sets, with the answers that its predecessor had.
 func (p *Pool) inheritMembers(b *backend, predecessor *Pool, snapshot hosts.Snapshot) {
@@ -42,7 +62,7 @@ func (p *Pool) inheritMembers(b *backend, predecessor *Pool, snapshot hosts.Snap
 	for _, old := range old {
 		for key, set := range b.sets {
 			if was := cmp.Or(old.sets[key], old.fixed); was != nil && old.Name == b.Name {
-				set.outage.Inherit(&was.outage)
+				set.Outage.Inherit(&was.Outage)
 			}
 		}
 	}
@@ -57,10 +77,10 @@ func (p *Pool) setFor(b *backend, e discovery.Expansion, now time.Time) *memberS
 		}
 		var previous outage.Outage
 		if !b.spec.Templated && len(b.sets) > 0 { // a plugin has changed its answer
-			previous = b.latestSet().outage
+			previous = b.latestSet().Outage
 		}
 		set = p.newMemberSet(b, e, nil)
-		set.outage.Inherit(&previous)
+		set.Outage.Inherit(&previous)
 	}
 	set.usedAt = now
 	p.refresh(set, now)
@@ -74,7 +94,7 @@ func (b *backend) latestSet() *memberSet {
 }
 
 func (set *memberSet) evict() {
-	set.drop()
+	set.Drop()
 	delete(set.backend.sets, set.Key)
 }
 
@@ -100,8 +120,8 @@ func (p *Pool) startLookups(now time.Time) {
 		if b.fixed != nil {
 			p.refresh(b.fixed, now)
 		}
-		if p.needsNames(b) {
-			go p.verifyNames(ctx, b, b.fixed.members)
+		if b.fixed != nil && b.fixed.NeedsNames(p.Client) {
+			go b.source.VerifyNames(ctx, p.Client.Resolver, b.fixed.Members)
 		}
 	}
 }
@@ -140,12 +160,6 @@ func (p *Pool) refresh(set *memberSet, now time.Time) {
 	})
 }
 
-func (p *Pool) hurryLookups(set *memberSet, interval time.Duration, now time.Time) {
-	if set.Hurry(interval) {
-		p.refresh(set, now)
-	}
-}
-
 func (p *Pool) lookUp(set *memberSet, l *discovery.Lookup) {
 	found, err := l.Run()
 	p.Hosts.Lock()
@@ -156,48 +170,11 @@ func (p *Pool) lookUp(set *memberSet, l *discovery.Lookup) {
 		p.Hosts.Announce(hosts.Change{At: now, State: hosts.LookupFailed, Reason: problem})
 	}
 	if changed {
-		p.setMembers(set, nil)
+		set.Rebuild(nil)
+		p.wakeChecks()
 	}
 	if p.stop != nil && set == set.backend.fixed {
 		p.refresh(set, now)
 	}
 	p.Hosts.Changed()
-}
-
-// needsNames reports whether DNS could show the backend to be invalid.
-func (p *Pool) needsNames(b *backend) bool {
-	if b.Implicit || b.spec.PerRequest() || b.spec.Dynamic() || len(b.spec.Static) == 0 {
-		return false
-	}
-	return !slices.ContainsFunc(b.fixed.members, func(m *member) bool {
-		e := m.host.Endpoint
-		_, notIP := netip.ParseAddr(e.Host)
-		return m.host.Name == discovery.NameExisted || notIP == nil || e.Host == "" || caddy.IsUnixNetwork(e.Network) || p.Client.UsesProxy(e)
-	})
-}
-
-// verifyNames looks up a backend's host names until one of them exists.
-func (p *Pool) verifyNames(ctx context.Context, b *backend, members []*member) {
-	var names []string
-	for _, m := range members {
-		names = append(names, m.host.Endpoint.Host)
-	}
-	for {
-		found := discovery.LookUpNames(ctx, p.Client.Resolver, names)
-		p.Hosts.Lock()
-		for i, m := range members {
-			m.host.Name = max(m.host.Name, found[i])
-		}
-		b.verified = true
-		p.Hosts.Changed()
-		p.Hosts.Unlock()
-		if slices.Contains(found, discovery.NameExisted) {
-			return
-		}
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(discovery.MinInterval):
-		}
-	}
 }

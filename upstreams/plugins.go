@@ -4,6 +4,8 @@ import (
 	"net/http"
 	"slices"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/members"
+
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 	"go.uber.org/zap"
 )
@@ -18,27 +20,27 @@ func LogPanic(logger *zap.Logger, module string) {
 // pluginAnswers is what other modules have said about the pick in hand. Their code never runs under the
 // lock. So a pick that needs the selector stops with its question, and is made again with the answer.
 type pluginAnswers struct {
-	own     bool      // the pick is on the request's goroutine, which has just asked the breaker
-	offered []*member // the question
+	own     bool              // the pick is on the request's goroutine, which has just asked the breaker
+	offered []*members.Member // the question
 	choices []pluginChoice
 	header  http.Header // that came with the choice in use
 }
 
 type pluginChoice struct {
-	offered []*member
-	chosen  *member // nil if it would have none of them
+	offered []*members.Member
+	chosen  *members.Member // nil if it would have none of them
 	header  http.Header
 }
 
 // choiceAmong returns the selector's choice if it has made one that is still among members, and else puts the question.
-func (a *pluginAnswers) choiceAmong(members []*member) *member {
+func (a *pluginAnswers) choiceAmong(list []*members.Member) *members.Member {
 	for _, c := range a.choices {
-		if slices.Contains(members, c.chosen) || c.chosen == nil && slices.Equal(members, c.offered) {
+		if slices.Contains(list, c.chosen) || c.chosen == nil && slices.Equal(list, c.offered) {
 			a.header = c.header
 			return c.chosen
 		}
 	}
-	a.offered = slices.Clone(members)
+	a.offered = slices.Clone(list)
 	return nil
 }
 
@@ -60,14 +62,14 @@ func (s *Selection) unlocked(do func()) {
 }
 
 // askSelector returns nil if the selector chooses nothing, or panics.
-func (s *Selection) askSelector(members []*member, header http.Header) *member {
+func (s *Selection) askSelector(list []*members.Member, header http.Header) *members.Member {
 	defer LogPanic(s.pool.Logger, "the selection policy")
-	offered := make(reverseproxy.UpstreamPool, len(members))
-	for i, m := range members {
-		offered[i] = m.host.Endpoint.Upstream
+	offered := make(reverseproxy.UpstreamPool, len(list))
+	for i, m := range list {
+		offered[i] = m.Host.Endpoint.Upstream
 	}
 	if at := slices.Index(offered, s.pool.selector.Select(offered, s.request.Request, headerOnly(header))); at >= 0 {
-		return members[at]
+		return list[at]
 	}
 	return nil
 }

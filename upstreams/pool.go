@@ -7,6 +7,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/members"
+
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/admission"
@@ -38,19 +40,18 @@ type sharedState struct {
 	current     *Pool
 	pools       int // that are not closed
 	queue       admission.Queue
-	recovery    recovery
+	recovery    members.Recovery
 	lastSafe    time.Time // when a request last came that could be retried
 	failingOpen bool      // as last announced
 }
 
 type backend struct {
 	*Backend
-	index     int
-	firstRank int // the position of its first upstream, for weighted_round_robin
+	index  int
+	source members.Source
 
-	fixed    *memberSet            // unless its upstreams depend on the request
-	sets     map[string]*memberSet // all of them
-	verified bool                  // its host names have been looked up, or need not be
+	fixed *memberSet            // unless its upstreams depend on the request
+	sets  map[string]*memberSet // all of them
 }
 
 // NewPool makes a pool that shares what its predecessor, if any, has learned.
@@ -76,12 +77,18 @@ func NewPool(config Config, predecessor *Pool, snapshot hosts.Snapshot) *Pool {
 	p.hasPlugins = p.selector != nil
 	rank := 0
 	for i, config := range config.Backends {
-		b := &backend{Backend: config, index: i, firstRank: rank, sets: make(map[string]*memberSet)}
+		b := &backend{Backend: config, index: i, sets: make(map[string]*memberSet)}
+		b.source = members.Source{
+			Spec: &b.spec, Registry: p.Hosts, Checks: p.Checks, Policy: p.Policy, FailOpen: p.FailOpen,
+			Queue: &p.shared.queue, Hold: p.Hold, CanPing: p.Ping != nil,
+			TopLevel: b.Implicit, Limit: cmp.Or(b.MaxRequests, p.Passive.UnhealthyRequestCount), FirstRank: rank,
+		}
 		rank += len(b.spec.Static)
 		p.backends = append(p.backends, b)
 		p.hasPlugins, p.perRequest, p.discovers = p.hasPlugins || b.spec.HasPlugin, p.perRequest || b.spec.PerRequest(), p.discovers || b.spec.Dynamic()
 		p.inheritMembers(b, predecessor, snapshot)
-		b.verified = !p.needsNames(b) || !slices.ContainsFunc(b.fixed.members, func(m *member) bool { return m.host.Name == discovery.NameUnasked })
+		b.source.Verified = b.fixed == nil || !b.fixed.NeedsNames(p.Client) ||
+			!slices.ContainsFunc(b.fixed.Members, func(m *members.Member) bool { return m.Host.Name == discovery.NameUnasked })
 	}
 	p.priorities = byPriority(p.backends)
 	return p
@@ -124,7 +131,7 @@ func (p *Pool) Close(closing *sync.WaitGroup) (succeeded bool) {
 	mine := slices.Collect(p.listed)
 	for _, b := range p.backends {
 		for _, set := range b.sets {
-			set.drop()
+			set.Drop()
 		}
 	}
 	if p.shared.pools == 0 {
@@ -145,11 +152,11 @@ func (p *Pool) listed(yield func(*hosts.Host) bool) {
 	seen := make(map[*hosts.Host]bool)
 	for _, b := range p.backends {
 		for _, set := range b.sets {
-			for _, m := range set.members {
-				if !seen[m.host] && !yield(m.host) {
+			for _, m := range set.Members {
+				if !seen[m.Host] && !yield(m.Host) {
 					return
 				}
-				seen[m.host] = true
+				seen[m.Host] = true
 			}
 		}
 	}

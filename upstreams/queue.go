@@ -5,6 +5,8 @@ import (
 	"context"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/members"
+
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/admission"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/discovery"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
@@ -98,7 +100,7 @@ func (s *Selection) Try(now time.Time) admission.Reason {
 	}
 	s.lease, s.miss = s.pick(now)
 	if s.lease == nil && s.miss.reason != admission.Full && s.plugins.offered == nil {
-		s.pool.hurryLookups(s.miss.set, discovery.MinInterval, now)
+		s.miss.set.HurryLookups(discovery.MinInterval, now)
 	}
 	shared, reason := s.pool.shared, s.miss.reason
 	if (reason == admission.Restarting || reason == admission.Unavailable && s.mayWait) && shared.queue.Count(reason) == 0 {
@@ -106,7 +108,7 @@ func (s *Selection) Try(now time.Time) admission.Reason {
 	}
 	if reason == admission.Unavailable && s.pool.HidesFaults {
 		for _, set := range s.away {
-			shared.watch(set, now.Add(idleStep))
+			shared.recovery.Watch(&set.Set, now.Add(members.IdleStep))
 		}
 	}
 	return s.miss.reason

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/members"
+
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/admission"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/balance"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/discovery"
@@ -114,7 +116,7 @@ func (s *Selection) setOf(b *backend) *memberSet {
 	if set == nil {
 		set = s.sets[b.index]
 	}
-	s.pool.sort(set)
+	set.Sort()
 	return set
 }
 
@@ -126,7 +128,7 @@ func (s *Selection) ranked(backends []*backend) []*backend {
 		return backends
 	}
 	distance := func(b *backend) float64 {
-		if token := s.balance.Token; token != "" && s.setOf(b).tokens[token] {
+		if token := s.balance.Token; token != "" && s.setOf(b).Tokens[token] {
 			return 0
 		}
 		return -math.Log(s.balance.StableRandom(b.Name)) / float64(b.weight())
@@ -163,10 +165,10 @@ func (s *Selection) pick(now time.Time) (*Lease, miss) {
 			s.away = nil
 			return nil, miss{s.beginHold(now), s.paced}
 		}
-		if stop.pending() {
+		if stop.Pending() {
 			why.reason = admission.Starting
 		}
-		if why.set == nil || why.set.invalid != "" {
+		if why.set == nil || why.set.Invalid != "" {
 			why.set = stop
 		}
 		if s.staysAt(backends) {
@@ -198,7 +200,7 @@ func (s *Selection) pick(now time.Time) (*Lease, miss) {
 		why.reason = s.beginHold(now)
 	case s.sawFull:
 		why.reason = admission.Full
-	case why.set.invalid != "":
+	case why.set.Invalid != "":
 		why.reason = admission.Invalid
 	case len(s.tried) > 0:
 		why.reason = admission.Tried
@@ -216,7 +218,7 @@ func (s *Selection) pickAt(level int, among resort, now time.Time) (*Lease, *mem
 			s.paced = set
 			return nil, set
 		}
-		away := !set.awaySince.IsZero()
+		away := !set.AwaySince.IsZero()
 		if !away || !s.holding {
 			if m := s.pickFrom(set, among, now); m != nil {
 				return s.take(m, set, level, now), nil
@@ -225,11 +227,11 @@ func (s *Selection) pickAt(level int, among resort, now time.Time) (*Lease, *mem
 		if away && among == (resort{}) {
 			s.away = append(s.away, set)
 		}
-		if stop == nil || stop.invalid != "" || set.pending() {
+		if stop == nil || stop.Invalid != "" || set.Pending() {
 			stop = set
 		}
 		failover := s.pool.Failover
-		if set.invalid != "" && !failover.Invalid || set.invalid == "" && !failover.Unavailable || s.startsUp(set) {
+		if set.Invalid != "" && !failover.Invalid || set.Invalid == "" && !failover.Unavailable || s.startsUp(set) {
 			break
 		}
 	}
@@ -240,14 +242,14 @@ func (s *Selection) pickAt(level int, among resort, now time.Time) (*Lease, *mem
 func (s *Selection) staysAt(backends []*backend) bool {
 	return slices.ContainsFunc(backends, func(b *backend) bool {
 		set := s.setOf(b)
-		return s.startsUp(set) || slices.ContainsFunc(set.groups, func(g *group) bool { return s.stillHas(&g.passing) })
+		return s.startsUp(set) || slices.ContainsFunc(set.Groups, func(g *members.Group) bool { return s.stillHas(&g.Passing) })
 	})
 }
 
 // stillHas reports whether some reachable member has not failed this request.
-func (s *Selection) stillHas(from *candidates) bool {
-	for m := range from.reachable {
-		if !s.tried[m.host] && (!s.held || m.host.Down == nil) {
+func (s *Selection) stillHas(from *members.Candidates) bool {
+	for m := range from.Reachable {
+		if !s.tried[m.Host] && (!s.held || m.Host.Down == nil) {
 			return true
 		}
 	}
@@ -256,7 +258,7 @@ func (s *Selection) stillHas(from *candidates) bool {
 
 // startsUp reports whether the set is worth waiting for, rather than going elsewhere.
 func (s *Selection) startsUp(set *memberSet) bool {
-	return set.resolving() || set.awaited > 0 && (!s.pool.Hosts.Settled || set.awaited == len(set.serving))
+	return set.Unresolved() || set.Awaited > 0 && (!s.pool.Hosts.Settled || set.Awaited == len(set.Serving))
 }
 
 func (m miss) err() *outcome.Error {
@@ -265,11 +267,11 @@ func (m miss) err() *outcome.Error {
 		return outcome.Refusal(outcome.DestinationUnavailable, "no upstreams available: the circuit breaker is open")
 	case m.reason == admission.Full:
 		return outcome.Refusal(outcome.ConnectionLimit, "no upstreams available: all are at max_requests")
-	case set.invalid != "":
-		return outcome.Refusal(outcome.DestinationNotFound, "backend "+set.backend.Name+" is invalid: "+set.invalid)
-	case set.badAddress && len(set.members) == 0:
+	case set.Invalid != "":
+		return outcome.Refusal(outcome.DestinationNotFound, "backend "+set.backend.Name+" is invalid: "+set.Invalid)
+	case set.BadAddress && len(set.Members) == 0:
 		return outcome.Refusal(outcome.DestinationUnroutable, "placeholders or a source gave an address that is not one host and port")
 	default:
-		return outcome.Refusal(outcome.DestinationUnavailable, "no upstreams available in backend "+set.backend.Name+": "+set.whyUnavailable())
+		return outcome.Refusal(outcome.DestinationUnavailable, "no upstreams available in backend "+set.backend.Name+": "+set.WhyUnavailable())
 	}
 }

@@ -1,11 +1,8 @@
 package upstreams
 
 import (
-	"cmp"
-	"fmt"
 	"maps"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/failopen"
@@ -60,18 +57,18 @@ func (b *backend) upstreamStatuses(now time.Time) []hosts.Status {
 	var perRequest []hosts.Status // one for them all
 	seen := make(map[*hosts.Host]bool)
 	for _, key := range slices.Sorted(maps.Keys(b.sets)) {
-		for _, m := range b.sets[key].members {
-			switch h := m.host; {
+		for _, m := range b.sets[key].Members {
+			switch h := m.Host; {
 			case seen[h]:
 			case !h.PerRequest:
 				statuses = append(statuses, h.Status(now))
-				statuses[len(statuses)-1].MaxRequests = m.maxRequests
+				statuses[len(statuses)-1].MaxRequests = m.MaxRequests
 			case perRequest == nil:
 				perRequest = append(perRequest, h.Status(now))
 			default:
 				perRequest[0].Add(h.Work())
 			}
-			seen[m.host] = true
+			seen[m.Host] = true
 		}
 	}
 	return append(statuses, perRequest...)
@@ -96,7 +93,7 @@ func (p *Pool) knownSet(b *backend) *memberSet {
 		return nil
 	}
 	set := b.latestSet()
-	p.sort(set)
+	set.Sort()
 	return set
 }
 
@@ -105,26 +102,15 @@ func (p *Pool) backendState(b *backend) (state, reason string) {
 	if set == nil {
 		return available, "its upstreams depend on the request"
 	}
-	switch passing, failing := set.offers(); {
-	case set.invalid != "":
-		return Invalid, set.invalid
-	case set.spreads, !passing && failing && p.FailOpen.LastResort():
+	switch passing, failing := set.Offers(); {
+	case set.Invalid != "":
+		return Invalid, set.Invalid
+	case set.Spreads, !passing && failing && p.FailOpen.LastResort():
 		return available, "only because of fail_open"
 	case !passing:
-		return unavailable, set.whyUnavailable()
+		return unavailable, set.WhyUnavailable()
 	}
 	return available, set.Problem()
-}
-
-// offers reports whether the set has an upstream to try among those that pass their
-// checks, and among those that do not. One that is owed a trial counts: with no
-// traffic, it could never show that it has recovered.
-func (set *memberSet) offers() (passing, failing bool) {
-	for _, g := range set.groups {
-		passing = passing || len(g.passing.good)+len(g.passing.due)+len(g.passing.faulty) > 0
-		failing = failing || len(g.failing.good)+len(g.failing.due)+len(g.failing.faulty) > 0
-	}
-	return passing, failing
 }
 
 func (p *Pool) isFailingOpen() bool {
@@ -133,8 +119,8 @@ func (p *Pool) isFailingOpen() bool {
 		for _, b := range backends {
 			state := failopen.Backend{Serves: true}
 			if set := p.knownSet(b); set != nil {
-				state.Serves, _ = set.offers()
-				state.Spreads, state.HasFailed = set.spreads, set.failed > 0
+				state.Serves, _ = set.Offers()
+				state.Spreads, state.HasFailed = set.Spreads, set.Failed > 0
 			}
 			priorities[level] = append(priorities[level], state)
 		}
@@ -153,21 +139,4 @@ func (p *Pool) announceFailingOpen() {
 		change.State, change.Reason = hosts.FailingOpen, "upstreams that failed their checks get traffic"
 	}
 	p.Hosts.Announce(change)
-}
-
-func (set *memberSet) whyUnavailable() string {
-	if len(set.serving) == 0 {
-		return cmp.Or(set.Problem(), "it has no upstreams")
-	}
-	counts := make(map[hosts.State]int)
-	for _, m := range set.serving {
-		counts[m.host.State()]++
-	}
-	var parts []string
-	for _, state := range hosts.States {
-		if counts[state] > 0 {
-			parts = append(parts, fmt.Sprint(counts[state], " ", state))
-		}
-	}
-	return strings.Join(parts, ", ")
 }

@@ -11,10 +11,11 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/history"
+
 	"github.com/caddyserver/caddy/v2"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/healthcheck"
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/retries"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
 
@@ -27,14 +28,14 @@ func init() {
 // Pool is a running pool.
 type Pool struct {
 	*upstreams.Pool
-	History *retries.History
+	History *history.History
 	Probes  healthcheck.Probes
 }
 
 // Status is a pool as the API shows it.
 type Status struct {
 	upstreams.PoolStatus
-	retries.Counts
+	history.Counts
 }
 
 func (p Pool) status() Status { return Status{p.Status(), p.History.Counts()} }

@@ -7,14 +7,18 @@ import (
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
 )
 
-const silenceInterval = 100 * time.Millisecond
+const (
+	silenceInterval = 100 * time.Millisecond
+	minRescues      = 32 // in each
+)
 
 // Request is what an attempt is made for. It is called with the lock held.
 type Request interface {
 	// UploadedAt is when its body had all been read, or zero if it has none. ok is false until then.
 	UploadedAt() (at time.Time, ok bool)
 	// Stuck is called, again and again, while an attempt is overdue at a host that is not answering or has failed a check.
-	Stuck()
+	// It reports whether the request is looking for another upstream.
+	Stuck() bool
 }
 
 // silence is the attempts that await a host's response, oldest first. A frozen upstream gives no other sign.
@@ -128,9 +132,10 @@ func (h *Host) watchSilence() {
 		h.review(now)
 	}
 	failed := h.shown.State == Unhealthy
-	for a := h.oldest; a != nil && (silent || failed); a = a.newer {
-		if (silent || a.begun.Before(h.shown.Since)) && a.overdue(a.begun, now) {
-			a.request.Stuck()
+	// A few go at a time, so that a queue at their peer shows before the rest do.
+	for a, left := h.oldest, max(minRescues, h.Load/20); a != nil && left > 0 && (silent || failed); a = a.newer {
+		if (silent || a.begun.Before(h.shown.Since)) && a.overdue(a.begun, now) && a.request.Stuck() {
+			left--
 		}
 	}
 }

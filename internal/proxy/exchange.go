@@ -6,6 +6,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/placeholders"
+
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
@@ -31,7 +33,7 @@ type exchange struct {
 	w            http.ResponseWriter
 	in           *http.Request
 	repl         *caddy.Replacer
-	placeholders *placeholders
+	placeholders *placeholders.Values
 
 	out       http.Request
 	values    [4]string // of the headers that every request gets
@@ -48,12 +50,10 @@ type exchange struct {
 	cut         error     // the final response broke, and the client has had none of it
 	resumed     *download // what attempts now ask for, or nil
 	hasAffinity bool
-	inRoutes    bool           // handle_response has the response
-	earlier     map[string]any // stock's placeholders that ours have replaced
+	inRoutes    bool // handle_response has the response
 
-	followsStock bool // reverse_proxy has set placeholders
-	routed       bool // other routes have had it, or its body
-	interimLock  sync.Mutex
+	routed      bool // other routes have had it, or its body
+	interimLock sync.Mutex
 }
 
 var exchanges = sync.Pool{New: func() any {
@@ -65,18 +65,20 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 	p.Client.Retain()
 	x := exchanges.Get().(*exchange)
 	x.Proxy, x.w, x.in, x.repl = p, w, r, r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer)
-	x.placeholders = &placeholders{run: &x.run}
+	x.placeholders = placeholders.New(&x.run, x.repl)
 	defer x.close()
 	failure := x.prepare()
 	run := &x.run
 	run.Policy, run.History, run.Pool, run.Sender = p.Retries, p.History, p.Pool, x
 	run.Request, run.Body, run.Seed = &x.out, x.body, rand.Uint64()
-	x.placeholders.start = time.Now()
-	x.providePlaceholders()
-	if failure == nil {
-		x.final, failure = run.Do(r.Context(), x.placeholders.start)
+	start := time.Now()
+	if earlier := x.placeholders.Start(r, start); earlier != nil && earlier.SetProxyStatus { // we are its fallback
+		delete(w.Header(), "Proxy-Status")
 	}
-	x.describeResult()
+	if failure == nil {
+		x.final, failure = run.Do(r.Context(), start)
+	}
+	x.placeholders.DescribeResult(x.final)
 	x.logAttempts()
 	for failure == nil {
 		if err := x.respond(next); x.cut == nil {
@@ -92,7 +94,7 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 func (x *exchange) close() {
 	x.run.Close()
 	client := x.Client
-	x.placeholders.duration = time.Since(x.placeholders.start)
+	x.placeholders.End()
 	switch {
 	case x.body == nil:
 	case x.final == nil: // the error routes may still want the body
@@ -117,10 +119,7 @@ func (x *exchange) recycle() {
 	if !ok {
 		return
 	}
-	x.placeholders.run = nil
-	if rawHeader != "" {
-		x.placeholders.header, x.placeholders.rawHeader = nil, rawHeader
-	}
+	x.placeholders.Detach(rawHeader)
 	header := x.out.Header
 	clear(header)
 	*x = exchange{out: http.Request{Header: header}, trip: x.trip, smallBody: x.smallBody}
@@ -154,7 +153,7 @@ func (x *exchange) fail(failure *outcome.Error, upstream http.Header) error {
 	// A fallback's response is no error of ours, and reverse_proxy would not remove the header.
 	if !x.errorRoutesHave("reverse_proxy") {
 		x.w.Header().Set("Proxy-Status", proxyStatus(x.Stock.ProxyStatusName, failure.Type, upstream))
-		x.placeholders.setProxyStatus = true
+		x.placeholders.SetProxyStatus = true
 	}
 	return caddyhttp.Error(failure.Status(x.ErrorStatus), failure) // a status inside the error, such as request_body's 413, stands
 }

@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"net/netip"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/history"
+
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/headers"
@@ -30,7 +32,7 @@ type Proxy struct {
 
 	// These are set once the whole config is known, before the first request.
 	Pool    *upstreams.Pool
-	History *retries.History
+	History *history.History
 
 	trusted          []netip.Prefix
 	requestOps       []*headers.HeaderOps // the transport's, then the operator's

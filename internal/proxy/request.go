@@ -143,7 +143,7 @@ func expectsContinue(r *http.Request) bool {
 
 // Prepare implements retries.Sender. It applies header_up afresh for each attempt.
 func (x *exchange) Prepare(a *retries.Attempt) (retries.Trip, *outcome.Error) {
-	x.describeStart(a)
+	x.placeholders.DescribeStart(a)
 	a.Request = &x.out
 	if len(x.requestOps) > 0 || x.resumed != nil {
 		a.Request = new(x.out)
@@ -174,3 +174,6 @@ func (x *exchange) Prepare(a *retries.Attempt) (retries.Trip, *outcome.Error) {
 	}
 	return trip, nil
 }
+
+// Describe implements retries.Sender.
+func (x *exchange) Describe(a *retries.Attempt) *http.Request { return x.placeholders.For(a) }

@@ -61,7 +61,7 @@ func (x *exchange) deliver(w http.ResponseWriter, status int) error {
 	res := x.final.Response
 	if res.StatusCode == http.StatusSwitchingProtocols && status == res.StatusCode {
 		x.setAffinity()
-		return x.tunnel(w)
+		return x.upgrade(w)
 	}
 	header := res.Header
 	if h := x.Stock.Headers; h != nil && h.Response != nil {
@@ -96,7 +96,7 @@ func (x *exchange) deliver(w http.ResponseWriter, status int) error {
 			addValues(w.Header(), http.TrailerPrefix+name, values)
 		}
 	}
-	x.placeholders.delivered = true
+	x.placeholders.Delivered = true
 	return nil
 }
 

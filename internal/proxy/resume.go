@@ -104,9 +104,9 @@ func (x *exchange) resume(o *output, broke error) (readErr, writeErr error) {
 
 // goOn makes more attempts after a cut, which see the placeholders that the first saw.
 func (x *exchange) goOn(follow func(context.Context, *retries.Attempt, error) (*retries.Attempt, *outcome.Error), cut error) (failure *outcome.Error) {
-	x.forgetResult()
+	x.placeholders.ForgetResult()
 	x.final, failure = follow(x.in.Context(), x.final, cut)
-	x.describeResult()
+	x.placeholders.DescribeResult(x.final)
 	x.logAttempts()
 	return failure
 }

@@ -16,6 +16,8 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/history"
+
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outage"
 
 	"github.com/caddyserver/caddy/v2"
@@ -39,7 +41,7 @@ type run struct {
 
 	pool    *upstreams.Pool
 	policy  *retries.Policy
-	history *retries.History
+	history *history.History
 	servers map[string]*upstream
 	clients []client
 
@@ -212,7 +214,7 @@ func (r *run) provision(t *testing.T) {
 	case "active":
 		config.Checks[hosts.Liveness] = hosts.CheckConfig{Fingerprint: "connect", Fails: 1, Passes: 1}
 	}
-	r.policy, r.history = &retries.Policy{CanRace: true}, retries.NewHistory()
+	r.policy, r.history = &retries.Policy{CanRace: true}, history.New()
 	var lbPolicy []byte
 	if r.asStock {
 		lbPolicy, r.policy.MaxRetries = []byte(`{"policy": "random"}`), new(0)

@@ -12,8 +12,8 @@ func Quiet(conn net.Conn) func() bool {
 	return func() bool { return raw != nil && raw.Control(check) == nil && quiet }
 }
 
-// ClosesWithin reports whether the peer closes the connection in that time, without writing first.
-func ClosesWithin(conn net.Conn, wait time.Duration) (closed bool) {
+// closesWithin reports whether the peer closes the connection in that time, without writing first.
+func closesWithin(conn net.Conn, wait time.Duration) (closed bool) {
 	raw := rawConn(conn)
 	if raw == nil || conn.SetReadDeadline(time.Now().Add(wait)) != nil {
 		return false

@@ -31,7 +31,7 @@ func dialPinned(next dialFunc, fallbackDelay time.Duration) dialFunc {
 			return nil, err
 		}
 		dc.endpoint.noteConnect(time.Since(start))
-		if !dc.endpoint.accepts.passes(conn) {
+		if !dc.endpoint.accepts.Passes(conn) {
 			_ = conn.Close()
 			return nil, outcome.ErrClosedAtOnce
 		}

@@ -7,6 +7,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/sockets"
+
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
@@ -27,8 +29,8 @@ type Endpoint struct {
 
 	envProxiesHTTP, envProxiesHTTPS bool
 
-	accepts     *acceptCheck // shared with its probes' endpoints
-	lastConnect struct {     // made to compare with a connection that has stalled
+	accepts     *sockets.AcceptCheck // shared with its probes' endpoints
+	lastConnect struct {             // made to compare with a connection that has stalled
 		sync.Mutex
 		at     time.Time
 		worked bool
@@ -38,7 +40,6 @@ type Endpoint struct {
 	connectTime atomic.Int64  // smoothed, in nanoseconds
 	http2With   atomic.Uint64 // the id of the last client that it chose HTTP/2 with
 	warmUntil   atomic.Int64  // for Caddy's transport, in nanoseconds from epoch
-
 }
 
 // NewEndpoint takes what dial.ParseAddress does.
@@ -54,7 +55,7 @@ func NewEndpoint(address string) (*Endpoint, error) {
 		Host:     addr.Host,
 		Port:     strconv.Itoa(int(addr.StartPort)),
 	}}
-	e.Pool.Address, e.accepts = e.Address, new(acceptCheck)
+	e.Pool.Address, e.accepts = e.Address, new(sockets.AcceptCheck)
 	if !addr.IsUnixNetwork() {
 		e.envProxiesHTTP, e.envProxiesHTTPS = envProxies("http", e.Address), envProxies("https", e.Address)
 	}

@@ -23,7 +23,7 @@ func (t *Trip) doTransport(ctx context.Context, gate func() bool) (*http.Respons
 	t.usedTransport = true
 	t.Client.Yield()
 	start := time.Now()
-	if t.Client.IsFastCGI() && t.Endpoint.accepts.pending() > 0 { // it has a dialer of its own
+	if t.Client.IsFastCGI() && t.Endpoint.accepts.Pending() > 0 { // it has a dialer of its own
 		if failure := t.Client.Ping(ctx, t.Endpoint, false); failure != nil {
 			return nil, failure
 		}

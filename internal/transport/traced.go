@@ -252,7 +252,7 @@ func (rt *tracedRoundTrip) classify(err error) (failure *outcome.Error, again bo
 // responseError classifies a failure once the request was, or may have been, written.
 func (rt *tracedRoundTrip) responseError(err error) *outcome.Error {
 	if rt.multiplexed && !rt.answered {
-		if failure := classifyStreamError(err, rt.trip.Request); failure != nil {
+		if failure := outcome.Stream(err, rt.trip.Request); failure != nil {
 			return failure
 		}
 	}

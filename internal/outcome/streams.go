@@ -1,4 +1,4 @@
-package transport
+package outcome
 
 import (
 	"errors"
@@ -6,8 +6,6 @@ import (
 	"regexp"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
-
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 )
 
 // The HTTP/2 and HTTP/3 clients keep these errors private, so only their text tells them apart.
@@ -28,23 +26,23 @@ var (
 // Hardly any server's limit on a request's header is lower.
 const largeHeader = 4 << 10
 
-// classifyStreamError returns nil for an error that is simply a broken connection or stream.
-func classifyStreamError(err error, req *http.Request) *outcome.Error {
+// Stream classifies an HTTP/2 or HTTP/3 error. It returns nil for an error that is simply a broken connection or stream.
+func Stream(err error, req *http.Request) *Error {
 	switch text := err.Error(); {
 	case unencodable.MatchString(text):
-		return outcome.Invalid(err)
+		return Invalid(err)
 	case overLimit.MatchString(text):
 		return headerTooLarge(false)
 	case undecodable.MatchString(text) && headerSize(req) > largeHeader:
 		return headerTooLarge(!unprocessed.MatchString(text))
 	case unprocessed.MatchString(text):
-		return outcome.Refused(err)
+		return Refused(err)
 	}
 	return nil
 }
 
-func headerTooLarge(sent bool) *outcome.Error {
-	failure := outcome.Invalid(caddyhttp.Error(http.StatusRequestHeaderFieldsTooLarge, errors.New("the request's header is over the upstream's limit")))
+func headerTooLarge(sent bool) *Error {
+	failure := Invalid(caddyhttp.Error(http.StatusRequestHeaderFieldsTooLarge, errors.New("the request's header is over the upstream's limit")))
 	failure.Sent = sent
 	return failure
 }

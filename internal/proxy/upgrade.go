@@ -1,59 +1,33 @@
 package proxy
 
 import (
-	"bytes"
 	"fmt"
 	"io"
 	"net/http"
-	"sync"
 	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/tunnel"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/http1"
 )
 
-// How long a close frame may take, before the connection is closed without one.
-const goAwayTimeout = time.Second
-
-// tunnel relays an upgraded connection until either side, a drain, a reload or stream_timeout ends it.
-func (x *exchange) tunnel(w http.ResponseWriter) error {
+// upgrade relays an upgraded connection until either side, a drain, a reload or stream_timeout ends it.
+func (x *exchange) upgrade(w http.ResponseWriter) error {
 	res := x.final.Response
 	upstream := res.Body.(io.ReadWriteCloser) // the transport has checked
 	client, early, err := x.acceptUpgrade(w)
 	if err != nil {
 		return caddyhttp.Error(http.StatusInternalServerError, fmt.Errorf("switching protocols: %w", err))
 	}
-	isWebSocket := http1.UpgradeType(res.Header) == "websocket"
-	toClient := &relay{dst: client, src: upstream, tracksFrames: isWebSocket}
-	toUpstream := &relay{dst: upstream, src: io.MultiReader(bytes.NewReader(early), client), tracksFrames: isWebSocket, masks: true}
-	closeBoth := sync.OnceFunc(func() {
-		_ = upstream.Close()
-		_ = client.Close()
-	})
-	defer closeBoth()
-	goAway := func() {
-		defer time.AfterFunc(goAwayTimeout, closeBoth).Stop()
-		toClient.goAway()
-		toUpstream.goAway()
-		closeBoth()
-	}
-	defer x.final.Lease.Upgrade(goAway).Release()
+	t := tunnel.New(client, upstream, early, http1.UpgradeType(res.Header) == "websocket")
+	defer t.Close()
+	defer x.final.Lease.Upgrade(t.GoAway).Release()
 	if timeout := time.Duration(x.Stock.StreamTimeout); timeout > 0 {
-		defer time.AfterFunc(timeout, closeBoth).Stop()
+		defer time.AfterFunc(timeout, t.Close).Stop()
 	}
-
-	// The end of one direction is passed on, and the other goes on. Anything else ends both.
-	pump := func(r *relay) {
-		if err := r.run(x.Stock.StreamBufferSize); err != nil {
-			closeBoth()
-		}
-	}
-	var other sync.WaitGroup
-	other.Go(func() { pump(toUpstream) })
-	pump(toClient)
-	other.Wait()
-	toClient.stop()
+	t.Run(x.Stock.StreamBufferSize)
 	return nil
 }
 

@@ -1,4 +1,5 @@
-package retries
+// Package history remembers what a pool's requests have done lately: its retry budget, its counters, and which requests were at a crash.
+package history
 
 import (
 	"maps"
@@ -14,7 +15,7 @@ type History struct {
 	seconds [budgetWindow]second
 	counts  Counts
 
-	crashes crashes
+	Crashes Crashes
 }
 
 type second struct {
@@ -31,8 +32,8 @@ type Counts struct {
 	HedgesWon uint64            `json:"hedges_won"`
 }
 
-// NewHistory returns an empty history.
-func NewHistory() *History {
+// New returns an empty history.
+func New() *History {
 	return &History{counts: Counts{Retries: map[string]uint64{}, Denied: map[string]uint64{}}}
 }
 
@@ -45,7 +46,8 @@ func (h *History) Counts() Counts {
 	return c
 }
 
-func (h *History) count(change func(*Counts)) {
+// Count changes the totals.
+func (h *History) Count(change func(*Counts)) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	change(&h.counts)
@@ -60,15 +62,16 @@ func (h *History) at(now time.Time) *second {
 	return s
 }
 
-func (h *History) noteRequest(now time.Time) {
+// NoteRequest adds to the budget.
+func (h *History) NoteRequest(now time.Time) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.at(now).requests++
 	h.counts.Requests++
 }
 
-// spend takes one repeat from the budget. It returns the way to give that back, or nil if there is none left.
-func (h *History) spend(p *Policy) (refund func()) {
+// Spend takes one repeat from the budget. It returns the way to give that back, or nil if there is none left.
+func (h *History) Spend(percent, perSecond float64) (refund func()) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	now := time.Now()
@@ -79,7 +82,7 @@ func (h *History) spend(p *Policy) (refund func()) {
 			requests, repeats = requests+s.requests, repeats+s.repeats
 		}
 	}
-	if float64(repeats+1) > float64(requests)*p.percent/100+p.perSecond*budgetWindow {
+	if float64(repeats+1) > float64(requests)*percent/100+perSecond*budgetWindow {
 		return nil
 	}
 	current.repeats++

@@ -1,4 +1,4 @@
-package retries
+package history
 
 import (
 	"net/http"
@@ -18,8 +18,8 @@ const (
 	maxSuspects = 1024
 )
 
-// crashes remembers the requests that were at an upstream when it hung up.
-type crashes struct {
+// Crashes remembers the requests that were at an upstream when it hung up.
+type Crashes struct {
 	mu       sync.Mutex
 	suspects map[uint64]suspect
 	until    atomic.Int64 // when the last will have been forgotten, in Unix seconds
@@ -36,8 +36,8 @@ func crashKey(r *http.Request) uint64 {
 	return xxhash.Sum64String(r.Method + " " + r.Host + r.URL.RequestURI())
 }
 
-// add notes a crash, and reports whether the request has been at too many, and whether at other upstreams too.
-func (c *crashes) add(r *http.Request, upstream string, sent, now time.Time) (tooMany, spread bool) {
+// Add notes a crash, and reports whether the request has been at too many, and whether at other upstreams too.
+func (c *Crashes) Add(r *http.Request, upstream string, sent, now time.Time) (tooMany, spread bool) {
 	key := crashKey(r)
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -57,8 +57,8 @@ func (c *crashes) add(r *http.Request, upstream string, sent, now time.Time) (to
 	return s.crashes >= maxCrashes, s.spread
 }
 
-// clear takes a request that has been served.
-func (c *crashes) clear(r *http.Request, now time.Time) {
+// Clear takes a request that has been served.
+func (c *Crashes) Clear(r *http.Request, now time.Time) {
 	if now.Unix() > c.until.Load() {
 		return
 	}
