@@ -1,24 +1,21 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
-	"io"
-	"math/rand/v2"
 	"net/http"
+	"os"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 )
 
-const (
-	requestsPerSecond = 200
-	clientTimeout     = 3 * time.Second
-)
-
 type fault struct {
-	name  string
-	begin func(*cluster)
+	name      string
+	begin     func(*cluster)
+	layout    layout
+	pauses    bool // the load does, for longer than idleTimeout, after every 400 requests
+	downloads bool // one GET in 16 is
 }
 
 func first(b behaviour) func(*cluster) {
@@ -34,107 +31,47 @@ func all(b behaviour) func(*cluster) {
 }
 
 var (
-	oneSlow  = fault{"One turns slow", first(slow)}
-	allStall = fault{"All stall on 3%", all(stalls)}
+	oneSlow  = fault{name: "One turns slow", begin: first(slow)}
+	allStall = fault{name: "All stall on 3%", begin: all(stalls)}
 	// No proxy can save these requests, so they are left out of the totals. It shows the load added.
-	allUnavailable = fault{"All answer 503", all(unavailable)}
+	allUnavailable = fault{name: "All answer 503", begin: all(unavailable)}
 
 	allFaults = []fault{
-		{"One crashes", func(c *cluster) { c.nodes[0].crash() }},
-		{"One drops SYNs", func(c *cluster) { c.nodes[0].dropSYNs() }},
-		{"One hangs", first(hangs)},
-		{"One answers 503", first(unavailable)},
-		{"One resets 30%", first(resets)},
+		{name: "One crashes", begin: func(c *cluster) { c.nodes[0].crash() }},
+		{name: "One drops SYNs", begin: func(c *cluster) { c.nodes[0].dropSYNs() }},
+		{name: "One hangs", begin: first(hangs)},
+		{name: "One answers 503", begin: first(unavailable)},
+		{name: "One resets 30%", begin: first(resets)},
 		oneSlow,
 		allStall,
-		{"All health endpoints lie", all(lies)},
-		{"All restart at once", func(c *cluster) {
+		{name: "All health endpoints lie", begin: all(lies)},
+		{name: "All restart at once", begin: func(c *cluster) {
 			var restarts sync.WaitGroup
 			for _, n := range c.nodes {
 				restarts.Go(n.restart)
 			}
 			restarts.Wait()
 		}},
-		{"Rolling restart", func(c *cluster) {
+		{name: "Rolling restart", begin: func(c *cluster) {
 			for _, n := range c.nodes {
 				n.restart()
 				time.Sleep(500 * time.Millisecond)
 			}
 		}},
+		{name: "One cuts 30% of responses", begin: first(cuts), downloads: true},
+		{name: "Primary freezes, with a backup", begin: first(hangs), layout: withBackup},
+		{name: "Only upstream restarts", begin: func(c *cluster) { c.nodes[0].restart() }, layout: oneUpstream},
+		{name: "Only upstream is killed", begin: func(c *cluster) { c.nodes[0].kill() }, layout: oneUpstream},
+		{name: "The same, behind a port forwarder", begin: func(c *cluster) { c.nodes[0].kill() }, layout: behindForwarder},
+		{name: "Only upstream's packets vanish", begin: func(c *cluster) { c.nodes[0].losePackets() }, layout: oneUpstream},
+		{name: "Only upstream's idle timeout", begin: first(expires), layout: oneUpstream, pauses: true},
 		allUnavailable,
 	}
 )
 
-// toll is what a fault cost one proxy's clients and upstreams.
-type toll struct{ failed, twice, p99, load float64 }
-
-// suffer runs every contender through a fault at the same time, each with upstreams of its own.
-// The fault begins after lead. Requests go out on a schedule, whatever happens to earlier ones.
-func suffer(f fault, contenders []contender, lead, length time.Duration) []toll {
-	tolls := make([]toll, len(contenders))
-	clusters, proxies := make([]*cluster, len(contenders)), make([]*process, len(contenders))
-	for i, c := range contenders {
-		clusters[i] = newCluster()
-		proxies[i] = c.start(clusters[i].addresses())
-	}
-	time.Sleep(time.Second) // for routes to load and first probes to pass
-	var runs sync.WaitGroup
-	for i, c := range clusters {
-		runs.Go(func() {
-			time.Sleep(lead + rand.N(time.Second/requestsPerSecond))
-			f.begin(c)
-		})
-		runs.Go(func() { tolls[i] = openLoop(proxies[i], c, length) })
-	}
-	runs.Wait()
-	for i, c := range clusters {
-		proxies[i].stop()
-		c.close()
-	}
-	return tolls
-}
-
-func openLoop(p *process, c *cluster, length time.Duration) (t toll) {
-	client := http.Client{Timeout: clientTimeout, Transport: &http.Transport{MaxIdleConnsPerHost: 1000}}
-	defer client.CloseIdleConnections()
-	var mu sync.Mutex
-	var requests sync.WaitGroup
-	var latencies []float64
-	total, begin := int(length.Seconds()*requestsPerSecond), time.Now()
-	for n := range total {
-		due := begin.Add(time.Duration(n) * time.Second / requestsPerSecond)
-		time.Sleep(time.Until(due))
-		requests.Go(func() {
-			method, body := http.MethodGet, ""
-			if rand.N(5) == 0 {
-				method, body = http.MethodPost, "amount=1"
-			}
-			res, err := client.Do(must(http.NewRequest(method, fmt.Sprint("http://", p.address, "/", n), strings.NewReader(body))))
-			if err == nil {
-				_, err = io.Copy(io.Discard, res.Body)
-				_ = res.Body.Close()
-			}
-			mu.Lock()
-			defer mu.Unlock()
-			if err != nil || res.StatusCode != http.StatusOK {
-				t.failed++
-			}
-			if method == http.MethodGet {
-				latencies = append(latencies, time.Since(due).Seconds()*1e3)
-			}
-		})
-	}
-	requests.Wait()
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for _, runs := range c.posts {
-		t.twice += float64(min(runs-1, 1))
-	}
-	t.p99, t.load = quantile(latencies, 0.99), float64(c.received)/float64(total)
-	return t
-}
-
 func faults() {
+	log := must(os.Create(cmp.Or(*failureLog, os.DevNull)))
+	defer log.Close()
 	contenders := slices.DeleteFunc(slices.Clone(allContenders), func(c contender) bool { return c.needs != "" && !installed(c.needs) })
 	if *baseline != "" {
 		contenders = append(contenders[:2], caddyContender("baseline", ours, ""), caddyContender("baseline, tuned", ours, tuned))
@@ -145,7 +82,7 @@ func faults() {
 	}
 	fmt.Printf("Each cell: failed requests of 1,200 (mean of %d runs) · GET p99 in ms · upstream load (medians).\n\n", *rounds)
 	printHeading(heading...)
-	failed, twice := make([]float64, len(contenders)), make([]float64, len(contenders))
+	totals := make([]struct{ failed, gets, unread, twice float64 }, len(contenders))
 	var stallBars []bar
 	for _, f := range allFaults {
 		if !wanted(f.name) {
@@ -157,14 +94,24 @@ func faults() {
 		}
 		row := []string{f.name}
 		for i, c := range contenders {
-			var mean float64
+			var mean, gets, unread float64
 			var p99s, loads []float64
 			for _, run := range runs {
-				mean, twice[i] = mean+run[i].failed/float64(*rounds), twice[i]+run[i].twice
+				totals[i].twice += run[i].twice
+				for _, failure := range run[i].failures {
+					must(fmt.Fprintf(log, "%s | %s | %v\n", f.name, c.name, failure))
+					share := 1 / float64(*rounds)
+					mean += share
+					if failure.method == http.MethodGet {
+						gets += share
+					} else if !failure.read {
+						unread += share
+					}
+				}
 				p99s, loads = append(p99s, run[i].p99), append(loads, run[i].load)
 			}
 			if f.name != allUnavailable.name {
-				failed[i] += mean
+				totals[i].failed, totals[i].gets, totals[i].unread = totals[i].failed+mean, totals[i].gets+gets, totals[i].unread+unread
 			}
 			if f.name == allStall.name {
 				stallBars = append(stallBars, bar{c.name, median(p99s)})
@@ -173,15 +120,20 @@ func faults() {
 		}
 		printRow(row...)
 	}
-	failedRow, twiceRow, failedBars := []string{"**Failed, of 12,000 (all but the last)**"}, []string{"**POSTs run twice (all runs)**"}, []bar{}
+	rows := [][]string{{"**Failed, of 20,400 (all but the last)**"}, {"· GETs"}, {"· POSTs that no upstream read"}, {"**POSTs run twice (all runs)**"}}
+	var failedBars []bar
 	for i, c := range contenders {
-		failedRow, twiceRow = append(failedRow, fmt.Sprintf("**%.1f**", failed[i])), append(twiceRow, fmt.Sprintf("**%.0f**", twice[i]))
-		failedBars = append(failedBars, bar{c.name, failed[i]})
+		t := totals[i]
+		for n, cell := range []string{fmt.Sprintf("**%.1f**", t.failed), fmt.Sprintf("%.1f", t.gets), fmt.Sprintf("%.1f", t.unread), fmt.Sprintf("**%.0f**", t.twice)} {
+			rows[n] = append(rows[n], cell)
+		}
+		failedBars = append(failedBars, bar{c.name, t.failed})
 	}
-	printRow(failedRow...)
-	printRow(twiceRow...)
+	for _, row := range rows {
+		printRow(row...)
+	}
 	drawChart("faults.svg", "Under faults (less is better)", []barGroup{
-		{"Failed requests of 12,000, over ten faults", failedBars}, {"GET p99 in ms, when 3% of replies stall", stallBars},
+		{"Failed requests of 20,400, over 17 faults", failedBars}, {"GET p99 in ms, when 3% of replies stall", stallBars},
 	})
 }
 
@@ -193,6 +145,6 @@ func steering() {
 		options string
 	}{{oneSlow, ""}, {allStall, "hedge"}} {
 		t := suffer(c.fault, []contender{caddyContender(ours, ours, c.options)}, 0, 30*time.Second)[0]
-		printRow(c.fault.name, c.options, fmt.Sprintf("%.0f", t.p99), fmt.Sprintf("%.3f", t.load), fmt.Sprint(t.failed))
+		printRow(c.fault.name, c.options, fmt.Sprintf("%.0f", t.p99), fmt.Sprintf("%.3f", t.load), fmt.Sprint(len(t.failures)))
 	}
 }

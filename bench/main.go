@@ -24,13 +24,14 @@ import (
 const proxyCore, loadCore = "0", "1"
 
 var (
-	only     = flag.String("only", "", "run only the cases whose names match this regexp")
-	rounds   = flag.Int("rounds", 5, "interleaved rounds of each case; the median is reported")
-	seconds  = flag.Int("seconds", 2, "length of each round")
-	charts   = flag.String("charts", "", "draw SVG charts into this directory")
-	profile  = flag.String("profile", "", "write our CPU profile for each speed case into this directory")
-	baseline = flag.String("baseline", "", "a Caddy with an earlier build of the plugin, to compare with in place of the other proxies")
-	caddy    = flag.String("caddy", "", "a Caddy with the plugin built in, instead of building one")
+	only       = flag.String("only", "", "run only the cases whose names match this regexp")
+	rounds     = flag.Int("rounds", 5, "interleaved rounds of each case; the median is reported")
+	seconds    = flag.Int("seconds", 2, "length of each round")
+	charts     = flag.String("charts", "", "draw SVG charts into this directory")
+	failureLog = flag.String("failures", "", "write each failed request of the fault suite to this file")
+	profile    = flag.String("profile", "", "write our CPU profile for each speed case into this directory")
+	baseline   = flag.String("baseline", "", "a Caddy with an earlier build of the plugin, to compare with in place of the other proxies")
+	caddy      = flag.String("caddy", "", "a Caddy with the plugin built in, instead of building one")
 )
 
 var suites = map[string]func(){
