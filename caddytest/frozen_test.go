@@ -16,6 +16,7 @@ func TestFrozenPrimaryIsLeftForItsBackup(t *testing.T) {
 		thawed := make(chan struct{})
 		a.does(until(thawed))
 		post := later(c.post)
+		eventually(t, "it is at A", func() bool { return a.count() == 11 })
 		equal(t, "GETs that failed", atOnce(5, func() reply { return c.get("/") }), 0)
 		equal(t, "requests at B", b.count(), 5)
 		equal(t, "state", c.state(a).State+", "+c.state(a).Reason, "ejected, not answering")
@@ -67,6 +68,30 @@ func TestFrozenUpstreamIsEjectedUnderLeastConnOnceItHasSeveralRequests(t *testin
 	b.does(after(200*time.Millisecond, answers(200, "")))
 	equal(t, "failed", atOnce(20, func() reply { return c.get("/") }), 0)
 	equal(t, "state", c.state(a).State, "ejected")
+}
+
+func TestPOSTWaitsToSeeWhetherItsUpstreamIsFrozen(t *testing.T) {
+	t.Parallel()
+	for thaws, want := range map[bool]string{true: "released", false: "B"} {
+		a, b, _ := newUpstreams(t)
+		c := startCaddy(t, "resilient_proxy %s {\nbackup %s\n}", a, b)
+		c.tally(20)
+		thawed := make(chan struct{})
+		a.does(until(thawed))
+		go atOnce(3, func() reply { return c.get("/") })
+		eventually(t, "they are at A", func() bool { return a.count() == 23 })
+		var post <-chan reply
+		eventually(t, "a POST waits", func() bool {
+			before := a.count()
+			post = later(c.post)
+			eventually(t, "it waits or is sent", func() bool { return a.count() > before || c.pools()[0].Held == 1 })
+			return a.count() == before
+		})
+		if thaws {
+			close(thawed)
+		}
+		receive(t, post).expect(t, 200, want)
+	}
 }
 
 func TestStuckRequestIsRescuedOnceItsUpstreamFailsACheck(t *testing.T) {

@@ -66,6 +66,12 @@ func (s *Selection) suitsTrial(g *members.Group, m *members.Member, now time.Tim
 	return s.balance.Explores
 }
 
+// doubts reports whether a request that could not be rescued should wait until m answers another, or is ejected. It would be waiting there anyway.
+func (s *Selection) doubts(m *members.Member, set *memberSet, now time.Time) bool {
+	return !s.balance.Rescuable && len(s.tried) == 0 && (len(set.Serving) > 1 || len(s.pool.priorities) > 1) &&
+		m.Host.MayBeFrozen(now) && now.Sub(s.arrival) < maxDoubt
+}
+
 // mayProtect reports whether a member with a queue gets no more requests than stock would give it.
 // Stock has nothing like backends, and under a pinning policy it gives no even shares.
 func (s *Selection) mayProtect() bool {

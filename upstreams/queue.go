@@ -79,6 +79,9 @@ func (s *Selection) poll(now time.Time) (reason admission.Reason, again time.Dur
 	} else {
 		s.withPlugins(func() { reason = s.Try(now) })
 	}
+	if s.doubting {
+		again = doubtPoll
+	}
 	if reason == admission.Restarting { // nothing announces the end of a hold
 		again = cmp.Or(again, time.Second)
 		if s.holdUntil.After(now) {

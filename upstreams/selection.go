@@ -28,6 +28,8 @@ const (
 	maxStalls = 8
 	// A silent upstream waits this long for a trial that could be rescued, before any will do.
 	harmlessTrialWait = 30 * time.Second
+
+	maxDoubt, doubtPoll = outlier.MinPatience * 5 / 4, 10 * time.Millisecond
 )
 
 // Owner is the request that a Selection is for.
@@ -67,6 +69,7 @@ type Selection struct {
 	miss                   miss
 	sawFull, sawOverloaded bool
 	mayWait                bool
+	doubting               bool // it should wait to see whether its upstream is frozen
 	rescuing               bool
 	maxDelay               time.Duration // if not 0, an upstream that is Busy for so long is of no use
 	plugins                pluginAnswers
@@ -154,12 +157,15 @@ func (s *Selection) pick(now time.Time) (*Lease, miss) {
 	p, why := s.pool, miss{reason: admission.Unavailable}
 	s.sawFull, s.sawOverloaded, s.balance.Picks = false, false, p.Hosts.Picks
 	s.balance.Explores = s.retryable || now.Sub(p.shared.lastSafe) > explorerDrought
-	s.away, s.holding, s.paced = s.away[:0], false, nil
+	s.away, s.holding, s.paced, s.doubting = s.away[:0], false, nil, false
 	reached := len(p.priorities) - 1
 	for level, backends := range p.priorities {
 		lease, stop := s.pickAt(level, resort{}, now)
 		if lease != nil {
 			return lease, miss{}
+		}
+		if s.doubting {
+			return nil, miss{admission.Starting, stop}
 		}
 		if s.paced != nil {
 			s.away = nil
@@ -220,7 +226,10 @@ func (s *Selection) pickAt(level int, among resort, now time.Time) (*Lease, *mem
 		}
 		away := !set.AwaySince.IsZero()
 		if !away || !s.holding {
-			if m := s.pickFrom(set, among, now); m != nil {
+			if m := s.pickFrom(set, among, now); m != nil && among == (resort{}) && s.doubts(m, set, now) {
+				s.doubting = true
+				return nil, set
+			} else if m != nil {
 				return s.take(m, set, level, now), nil
 			}
 		}

@@ -17,7 +17,7 @@ type Reason uint8
 // Only Starting, Restarting and Unavailable can be ended by a probe.
 const (
 	Admitted    Reason = iota // it has one
-	Starting                  // a first lookup or probe will soon say more
+	Starting                  // a first lookup or probe, or a silent upstream, will soon say more
 	Restarting                // its backend is expected back, or is catching up. Its Try ends the wait
 	Unavailable               // none may serve
 	Full                      // those that may are at their limit
@@ -137,7 +137,7 @@ func (q *Queue) update(w *waiter, reason Reason, now time.Time) {
 		w.signal()
 		return
 	}
-	if reason == Restarting && w.reason != Restarting && w.request != nil {
+	if (reason == Restarting || reason == Starting) && w.reason != reason && w.request != nil {
 		w.signal() // for its new time to poll
 	}
 	q.counts[w.reason]--

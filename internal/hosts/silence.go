@@ -10,6 +10,7 @@ import (
 const (
 	silenceInterval = 100 * time.Millisecond
 	minRescues      = 32 // in each
+	firstDoubt      = 50 * time.Millisecond
 )
 
 // Request is what an attempt is made for. It is called with the lock held.
@@ -69,13 +70,13 @@ func (a *Attempt) endAwait() {
 }
 
 // overdue reports whether the attempt has waited far too long, counting from no earlier than since.
-func (a *Attempt) overdue(since, now time.Time) bool {
+func (a *Attempt) overdue(since, now time.Time, least time.Duration) bool {
 	waited := min(now.Sub(a.begun), now.Sub(since))
-	if a.request == nil || !a.judged.Route.Overdue(waited) {
+	if a.request == nil || !a.judged.Route.Overdue(waited, least) {
 		return false
 	}
 	uploadedAt, ok := a.request.UploadedAt()
-	return ok && a.judged.Route.Overdue(min(waited, now.Sub(uploadedAt)))
+	return ok && a.judged.Route.Overdue(min(waited, now.Sub(uploadedAt)), least)
 }
 
 // noteWait tells the attempt's route how long it took, once. A long poll's first request counts too, though it had no route of its own.
@@ -112,7 +113,7 @@ func (a *Attempt) noteSilence(err *outcome.Error, now time.Time) {
 			h.restore(now)
 			h.review(now)
 		}
-	case a.overdue(h.Record.AnsweredAt, now):
+	case a.overdue(h.Record.AnsweredAt, now, outlier.MinPatience):
 		h.givenUp++
 	}
 }
@@ -126,7 +127,7 @@ func (h *Host) watchSilence() {
 		h.watchTimer.Reset(silenceInterval)
 	}
 	h.noteLongWaits(now)
-	silent := h.notAnswering(now)
+	silent := h.notAnswering(now, outlier.MinPatience)
 	if silent && h.registry.rules.EjectUnreachable && !h.Ejection.Cause.Down() {
 		h.Ejection.Begin(outlier.Silent, "not answering", now)
 		h.review(now)
@@ -134,16 +135,21 @@ func (h *Host) watchSilence() {
 	failed := h.shown.State == Unhealthy
 	// A few go at a time, so that a queue at their peer shows before the rest do.
 	for a, left := h.oldest, max(minRescues, h.Load/20); a != nil && left > 0 && (silent || failed); a = a.newer {
-		if (silent || a.begun.Before(h.shown.Since)) && a.overdue(a.begun, now) && a.request.Stuck() {
+		if (silent || a.begun.Before(h.shown.Since)) && a.overdue(a.begun, now, outlier.MinPatience) && a.request.Stuck() {
 			left--
 		}
 	}
 }
 
-func (h *Host) notAnswering(now time.Time) bool {
+// MayBeFrozen reports whether the host will be ejected as not answering, unless it answers soon.
+func (h *Host) MayBeFrozen(now time.Time) bool {
+	return h.oldest != nil && h.registry.rules.EjectUnreachable && h.Ejection.Cause == outlier.None && h.notAnswering(now, firstDoubt)
+}
+
+func (h *Host) notAnswering(now time.Time, least time.Duration) bool {
 	overdue, answeredAt := h.givenUp, h.Record.AnsweredAt
-	for a := h.oldest; a != nil && overdue < outlier.OverdueRequests && now.Sub(answeredAt) >= outlier.MinPatience; a = a.newer {
-		if a.overdue(answeredAt, now) {
+	for a := h.oldest; a != nil && overdue < outlier.OverdueRequests && now.Sub(answeredAt) >= least; a = a.newer {
+		if a.overdue(answeredAt, now, least) {
 			overdue++
 		}
 	}

@@ -34,9 +34,9 @@ func (r *Route) Quick() bool {
 	return r.key != 0 && r.waits >= minQuickAnswers && r.slowShare <= maxSlowShare
 }
 
-// Overdue reports whether the route is quick, and that is far longer than it takes.
-func (r *Route) Overdue(waited time.Duration) bool {
-	return waited >= MinPatience && r.Quick() && waited >= 10*r.quantile(0.5, nil, 1)
+// Overdue reports whether the route is quick, and that is far longer than it takes, and no less than least.
+func (r *Route) Overdue(waited, least time.Duration) bool {
+	return waited >= least && r.Quick() && waited >= 10*r.quantile(0.5, nil, 1)
 }
 
 // Outwaited reports whether a request that has waited so long shows its route to be slow: the upstream was answering others meanwhile.
@@ -46,7 +46,7 @@ func (r *Record) Outwaited(waited time.Duration, now time.Time) bool {
 
 // Stalled reports whether a request is overdue here, with no answer since it was sent.
 func (r *Record) Stalled(now time.Time) bool {
-	return r.silence.Route != nil && r.silence.Route.Overdue(now.Sub(r.silence.since))
+	return r.silence.Route != nil && r.silence.Route.Overdue(now.Sub(r.silence.since), MinPatience)
 }
 
 // Suspect reports whether it may have stopped answering, and has too few requests to show that.
