@@ -5,6 +5,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/lazy"
+
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
@@ -67,7 +69,7 @@ func (s *rescue) set(ctx context.Context, blocked *Attempt, parallel *parallelAt
 // runRescuable runs and reports a, and returns it or the attempt that rescued the request.
 func (r *Run) runRescuable(ctx context.Context, a *Attempt) *Attempt {
 	var own context.Context
-	own, a.cancel = context.WithCancelCause(ctx)
+	own, a.cancel = lazy.WithCancelCause(ctx)
 	r.rescue.set(ctx, a, nil)
 	a.runGuarded(own, nil)
 	c := r.rescue.set(ctx, nil, nil)

@@ -8,7 +8,8 @@ import (
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/sockets"
 )
 
-// Most responses come sooner than this, so most requests never pay for watching a context.
+// Most responses come sooner than this, so most requests never pay for watching a context. Nor do they each
+// set a timer: one that is running already is left to run, and a request is watched once it has seen all of one.
 const cancelDelay = 100 * time.Millisecond
 
 // canceler closes a connection when the context of the request on it ends, or its packets vanish.
@@ -18,13 +19,15 @@ type canceler struct {
 
 	mu       sync.Mutex
 	timer    *time.Timer
+	timing   bool            // it is running
+	newer    bool            // the request began while it was
 	ctx      context.Context // nil between requests
 	stop     func() bool     // nil until ctx is being watched
 	stream   bool            // the response may be idle for hours, and is not worth the watcher's keepalives
 	watching bool
 }
 
-// attach starts watching ctx: at once if prompt, else after cancelDelay.
+// attach starts watching ctx: at once if prompt, else within twice cancelDelay.
 func (h *canceler) attach(ctx context.Context, prompt bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -34,14 +37,20 @@ func (h *canceler) attach(ctx context.Context, prompt bool) {
 	}
 	if h.timer == nil {
 		h.timer = time.AfterFunc(cancelDelay, h.watch)
-	} else {
+	} else if !h.timing {
 		h.timer.Reset(cancelDelay)
 	}
+	h.timing, h.newer = true, h.timing
 }
 
 func (h *canceler) watch() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
+	h.timing, h.newer = h.newer && h.ctx != nil, false
+	if h.timing {
+		h.timer.Reset(cancelDelay)
+		return
+	}
 	if h.ctx != nil && h.stop == nil {
 		h.stop = context.AfterFunc(h.ctx, h.close)
 	}
@@ -70,9 +79,6 @@ func (h *canceler) detach() bool {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	open := h.stop == nil || h.stop()
-	if h.timer != nil {
-		h.timer.Stop()
-	}
 	h.ctx, h.stop = nil, nil
 	h.endWatcher()
 	return open

@@ -56,8 +56,9 @@ func (x *exchange) copyBody(o *output) {
 		_ = o.start() // there is nothing to write
 	}
 	readErr, writeErr := http1.Copy(o, res.Body, res.ContentLength)
+	started := o.stopHolding()
 	if readErr != nil && x.brokeUpstream(readErr) {
-		if !o.stopHolding() && (o.received == 0 || x.run.HasRepeat() || x.resumable() == nil) {
+		if !started && (o.received == 0 || x.run.HasRepeat() || x.resumable() == nil) {
 			x.cut = readErr
 			return
 		}
