@@ -15,7 +15,7 @@ func backend(name string, u fmt.Stringer, options ...string) string {
 func TestBackendsShareByWeight(t *testing.T) {
 	t.Parallel()
 	a, b, d := newUpstreams(t)
-	c := startCaddy(t, "resilient_proxy {\n%s%s%sfailover\n}", backend("a", a, "weight 70"), backend("b", b, "weight 30"), backend("c", d, "weight 0"))
+	c := startCaddy(t, "resilient_proxy {\n%s%s%sfailover\nhold off\n}", backend("a", a, "weight 70"), backend("b", b, "weight 30"), backend("c", d, "weight 0"))
 	counts := c.tally(2000)
 	between(t, "requests at A", counts["A"], 1300, 1500)
 	equal(t, "requests at A and B", counts["A"]+counts["B"], 2000)
@@ -54,7 +54,7 @@ func TestBrokenBackendsShareFailsUnlessFailoverSaysOtherwise(t *testing.T) {
 func TestBackendIsInvalidOnlyIfItsNamesNeverExisted(t *testing.T) {
 	t.Parallel()
 	dns, a := newDNS(t), newUpstream(t, "A")
-	const config = "resilient_proxy {\nbackend app app.test.:%s\ntransport http {\nkeepalive off\nresolvers %s\n}\n}"
+	const config = "resilient_proxy {\nbackend app app.test.:%s\nhold 100ms\ntransport http {\nkeepalive off\nresolvers %s\n}\n}"
 	c := startCaddy(t, config, portOf(a.address), dns.Address)
 	c.get("/").expectError(t, 500, "destination_not_found")
 	equal(t, "state", c.pools()[0].Backends[0].State, "invalid")

@@ -128,7 +128,7 @@ func TestTenantsNeverShareAnAnswer(t *testing.T) {
 	a, b, _ := newUpstreams(t)
 	dns.Set("a.test.", srv(1, 1, a))
 	dns.Set("b.test.", srv(1, 1, b))
-	c := startCaddy(t, "resilient_proxy {\n%shealth_uri /health\n}", dynamic(dns, "srv {header.X-Tenant}.test."))
+	c := startCaddy(t, "resilient_proxy {\n%shealth_uri /health\nhold off\n}", dynamic(dns, "srv {header.X-Tenant}.test."))
 	for range 10 {
 		c.get("/", "X-Tenant: a").expect(t, 200, "A")
 		c.get("/", "X-Tenant: b").expect(t, 200, "B")

@@ -5,6 +5,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -31,7 +32,7 @@ func TestDemoFailsNoRequest(t *testing.T) {
 		check(os.WriteFile(filepath.Join(dir, name), []byte(movePorts(string(must(os.ReadFile("../examples/"+name))), moved)), 0o600))
 	}
 	demo := exec.CommandContext(t.Context(), "bash", filepath.Join(dir, "demo.sh"))
-	demo.Env = append(command(t, "caddy").Env, "CADDY="+must(os.Executable()))
+	demo.Env = slices.Concat(command(t, "caddy").Env, []string{"CADDY=" + must(os.Executable())})
 	output, err := demo.CombinedOutput()
 	equal(t, "error", err, nil)
 	contains(t, string(output), "got 502", "resilient_proxy: 100 got 200\n")

@@ -130,7 +130,7 @@ func TestFailOpenPercentSpreadsTheLoad(t *testing.T) {
 func TestFailOpenNeverOverridesADeliberateNo(t *testing.T) {
 	t.Parallel()
 	a := newUpstream(t, "A").on("/health", answers(500, "")).on("/ready", answers(503, ""))
-	c := startCaddy(t, "resilient_proxy %s {\nhealth_uri /health\nready_uri /ready\nready_interval 50ms\nready_header\nfail_open\n}", a)
+	c := startCaddy(t, "resilient_proxy %s {\nhealth_uri /health\nready_uri /ready\nready_interval 50ms\nready_header\nfail_open\nhold 100ms\n}", a)
 	c.get("/").expectError(t, 503, "destination_unavailable")
 	c.awaitState(a.on("/ready", answers(404, "")), "unhealthy")
 	c.get("/").expect(t, 200)

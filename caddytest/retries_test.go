@@ -95,7 +95,7 @@ func TestFailedHandshakeIsUnsent(t *testing.T) {
 	c.do("POST", "/", "pay").expect(t, 200, "B")
 	contains(t, c.state(plain).Reason, "tls: ")
 
-	c.reload("resilient_proxy https://%s", b)
+	c.reload("resilient_proxy https://%s {\nhold off\n}", b)
 	c.get("/").expectError(t, 502, "tls_certificate_error")
 }
 

@@ -6,7 +6,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/admission"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outage"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
@@ -42,9 +41,9 @@ func (s *Selection) mayHold(now time.Time) bool {
 	return now.Before(until) && !s.fallsBack && (s.held || !s.sawFull)
 }
 
-func (s *Selection) beginHold(now time.Time) admission.Reason {
-	if s.Owner != nil && !s.asked {
-		return admission.Restarting
+func (s *Selection) beginHold(now time.Time) {
+	if s.Owner != nil && !s.asked { // it may yet turn out to have a fallback
+		return
 	}
 	window := outage.Burst
 	if s.pool.Ping == nil { // a request has to find out
@@ -56,7 +55,6 @@ func (s *Selection) beginHold(now time.Time) admission.Reason {
 	}
 	maps.DeleteFunc(s.tried, func(h *hosts.Host, _ bool) bool { return h.Away() })
 	s.held, s.heldSince, s.downTried, s.raced = true, cmp.Or(s.heldSince, now), 0, false
-	return admission.Restarting
 }
 
 // awaitsTurn reports whether the set is back, and has older requests to catch up on. New ones do not wait for that, as they would not in stock.
@@ -85,7 +83,7 @@ func (s *Selection) forgetReturned(now time.Time) (returned bool) {
 		_, tried := s.tried[h]
 		if tried && h.Down == nil && now.Sub(s.arrival) < s.pool.Hold {
 			delete(s.tried, h)
-			tried, returned = false, true
+			tried, returned, s.downTried = false, true, 0
 		}
 		return !tried
 	})

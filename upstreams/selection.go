@@ -169,7 +169,8 @@ func (s *Selection) pick(now time.Time) (*Lease, miss) {
 		}
 		if s.paced != nil {
 			s.away = nil
-			return nil, miss{s.beginHold(now), s.paced}
+			s.beginHold(now)
+			return nil, miss{admission.Restarting, s.paced}
 		}
 		if stop.Pending() {
 			why.reason = admission.Starting
@@ -203,7 +204,8 @@ func (s *Selection) pick(now time.Time) (*Lease, miss) {
 	switch {
 	case why.reason == admission.Starting:
 	case s.holding:
-		why.reason = s.beginHold(now)
+		s.beginHold(now)
+		why.reason = admission.Restarting
 	case s.sawFull:
 		why.reason = admission.Full
 	case why.set.Invalid != "":

@@ -129,10 +129,11 @@ func (w *Watcher) hasVanished(now state) bool {
 	return vanished
 }
 
-// control calls do with the connection's descriptor, and reports whether it could.
-func control(conn net.Conn, do func(fd uintptr)) bool {
-	raw := rawConn(conn)
-	return raw != nil && raw.Control(do) == nil
+// control calls do with the connection's descriptor, if it has one and is open.
+func control(conn net.Conn, do func(fd uintptr)) {
+	if raw := rawConn(conn); raw != nil {
+		_ = raw.Control(do)
+	}
 }
 
 func rawConn(conn net.Conn) syscall.RawConn {
