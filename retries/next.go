@@ -72,6 +72,9 @@ func (r *Run) next(ctx context.Context, a *Attempt) *Attempt {
 	if result.verdict == noRetry || ctx.Err() != nil {
 		return nil
 	}
+	if result.delivered {
+		r.selection.EndRace()
+	}
 	decision := r.Policy.decide(r.progress, result)
 	if decision.resend {
 		if lease := r.resend(a, result, decision.toPeer); lease != nil {

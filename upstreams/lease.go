@@ -70,6 +70,9 @@ func (s *Selection) Rival(l *Lease, maxDelay time.Duration) *Lease {
 	return s.rival(l, maxDelay)
 }
 
+// EndRace says that a connect has worked, so the request need no longer avoid upstreams where many have been slow.
+func (s *Selection) EndRace() { s.raced = false }
+
 // Race is Rival, for a request whose latest connect, to stalled, is slow.
 func (s *Selection) Race(l, stalled *Lease) *Lease {
 	s.pool.Hosts.Lock()

@@ -95,3 +95,22 @@ func TestAddressesFromRequestsTakeBoundedState(t *testing.T) {
 		t.Errorf("%d hosts are kept", len(p.Hosts.All()))
 	}
 }
+
+func TestSlowConnectsRuleAPeerOutOnlyUntilTheRaceEnds(t *testing.T) {
+	p := newTestPool(t, Config{Backends: []*Backend{staticBackend(0, 2)}, Policy: policy(t, "round_robin")})
+	s := selectFrom(p, &http.Request{URL: new(url.URL)})
+	next := func() *Lease {
+		lease, _ := s.Acquire(t.Context(), time.Now(), time.Time{}, nil)
+		return lease
+	}
+	slow := next()
+	s.MarkTried(slow, false)
+	s.MarkTried(s.Race(slow, slow), true)
+	s.Untry(slow)
+	slow.Host.Stalls = maxStalls
+	during := next()
+	s.EndRace()
+	if after := next(); during != nil || after == nil {
+		t.Errorf("got %v during the race, and %v after it", during, after)
+	}
+}
