@@ -5,6 +5,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
+
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/members"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/balance"
@@ -42,7 +44,7 @@ func (s *Selection) pickReachable(g *members.Group, from *members.Candidates, no
 	if m == nil {
 		return s.choose(g, from.Faulty, now)
 	}
-	if ejected := len(from.Faulty) + len(from.Unreachable); ejected > 0 && s.mayProtect() && m.Record.Queueing(now) {
+	if ejected := len(from.Faulty) + len(from.Unreachable); ejected > 0 && s.mayProtect() && (m.Record.Queueing(now) || m.Host.MayBeFrozen(now)) {
 		// It gets no more than its even share, so the ejected ones get theirs back. One that may yet serve gets it sooner.
 		if at := s.Random().IntN(ejected + len(from.Good)); at < len(from.Faulty) {
 			return cmp.Or(s.choose(g, from.Faulty, now), m)
@@ -68,8 +70,12 @@ func (s *Selection) suitsTrial(g *members.Group, m *members.Member, now time.Tim
 
 // doubts reports whether a request that could not be rescued should wait until m answers another, or is ejected. It would be waiting there anyway.
 func (s *Selection) doubts(m *members.Member, set *memberSet, now time.Time) bool {
-	return !s.balance.Rescuable && len(s.tried) == 0 && (len(set.Serving) > 1 || len(s.pool.priorities) > 1) &&
-		m.Host.MayBeFrozen(now) && now.Sub(s.arrival) < maxDoubt
+	if s.balance.Rescuable || len(s.tried) > 0 || !m.Host.MayBeFrozen(now) || now.Sub(s.arrival) >= maxDoubt {
+		return false
+	}
+	return len(s.pool.priorities) > 1 || slices.ContainsFunc(set.Serving, func(peer *members.Member) bool {
+		return peer.Record.AnsweredAt.Sub(m.Record.AnsweredAt) > hosts.FirstDoubt // or the whole backend may be frozen
+	})
 }
 
 // mayProtect reports whether a member with a queue gets no more requests than stock would give it.
@@ -104,7 +110,7 @@ func (s *Selection) unusable(m *members.Member, now time.Time) bool {
 	case len(s.tried) > 0 && s.mayProtect() && m.Record.Overloaded(now):
 		s.sawOverloaded = true
 	case s.rescuing:
-		return m.Host.Ejection.Cause != outlier.None || m.Record.Queueing(now) || m.Record.Stalled(now)
+		return m.Host.Ejection.Cause != outlier.None || m.Record.Queueing(now) || m.Record.Stalled(now) || m.Host.MayBeFrozen(now)
 	default:
 		return s.maxDelay > 0 && (m.Record.Busy(s.maxDelay, now) || m.Host.Unwell(s.route, now))
 	}

@@ -22,6 +22,8 @@ type Lease struct {
 	HasOthers bool
 	// Unwell is true for a retry on an upstream that is itself failing.
 	Unwell bool
+	// Queueing is true for a retry on one that has a queue.
+	Queueing bool
 
 	pool         *Pool
 	set          *memberSet
@@ -47,6 +49,7 @@ func (s *Selection) take(m *members.Member, set *memberSet, level int, now time.
 	}
 	l.HasOthers = l.HasPeers || len(p.priorities) > 1
 	l.Unwell = s.tried != nil && h.Unwell(s.route, now)
+	l.Queueing = s.tried != nil && h.Record.Queueing(now)
 	if h.Ejection.Cause == outlier.Unreachable {
 		s.downTried++
 	}
@@ -57,7 +60,7 @@ func (s *Selection) take(m *members.Member, set *memberSet, level int, now time.
 	l.Await(s.Owner)
 	if s.held && set.Outage.Pacing() {
 		l.Paced = true
-		set.Outage.Begin()
+		set.Outage.Begin(now)
 	}
 	return l
 }

@@ -55,8 +55,10 @@ func (a *Attempt) FailsOnPeers() bool {
 	return a.judged.Route.FailsOnPeersOf(&a.Host.Record)
 }
 
-// Late reports whether the attempt has taken longer than its route does without a queue. It needs the lock held.
-func (a *Attempt) Late(now time.Time) bool { return a.judged.Route.Late(now.Sub(a.Start)) }
+// Timing is outlier.Route's, for an attempt that has just been answered. It needs the lock held.
+func (a *Attempt) Timing(now time.Time) (prompt, late bool) {
+	return a.judged.Route.Timing(now.Sub(a.Start))
+}
 
 // HedgeDelay is how long the attempt must take to be slow for its route, or 0 if it should not be hedged.
 func (a *Attempt) HedgeDelay() time.Duration {

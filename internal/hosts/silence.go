@@ -10,7 +10,8 @@ import (
 const (
 	silenceInterval = 100 * time.Millisecond
 	minRescues      = 32 // in each
-	firstDoubt      = 50 * time.Millisecond
+	// FirstDoubt is the least silence after which a host MayBeFrozen.
+	FirstDoubt = 50 * time.Millisecond
 )
 
 // Request is what an attempt is made for. It is called with the lock held.
@@ -143,7 +144,7 @@ func (h *Host) watchSilence() {
 
 // MayBeFrozen reports whether the host will be ejected as not answering, unless it answers soon.
 func (h *Host) MayBeFrozen(now time.Time) bool {
-	return h.oldest != nil && h.registry.rules.EjectUnreachable && h.Ejection.Cause == outlier.None && h.notAnswering(now, firstDoubt)
+	return h.oldest != nil && h.registry.rules.EjectUnreachable && h.Ejection.Cause == outlier.None && h.notAnswering(now, FirstDoubt)
 }
 
 func (h *Host) notAnswering(now time.Time, least time.Duration) bool {

@@ -49,15 +49,15 @@ func (r *Recovery) Watch(set *Set, until time.Time) {
 func (r *Recovery) step(queue *admission.Queue, now time.Time) {
 	held := queue.Count(admission.Restarting)
 	var down []*hosts.Host
-	adjusted := false
+	widened := false
 	r.sets = slices.DeleteFunc(r.sets, func(set *Set) bool {
 		set.Sort()
 		o, away := &set.Outage, !set.AwaySince.IsZero()
 		if o.Pacing() && (held == 0 || !away && !o.Full()) {
 			o.EndPacing(now, set.Source.Hold)
 		} else if o.Pacing() && !away {
-			o.Adjust(now)
-			adjusted = true
+			o.Widen(now)
+			widened = widened || !o.Full()
 		}
 		if !o.Pacing() && (set.Dropped || now.After(set.watchedUntil)) && (!away || queue.Count(admission.Unavailable) == 0) {
 			set.watchedUntil = time.Time{}
@@ -66,7 +66,7 @@ func (r *Recovery) step(queue *admission.Queue, now time.Time) {
 		down = append(down, set.lookForReturn(now)...)
 		return false
 	})
-	if adjusted {
+	if widened {
 		queue.Dispatch(func(admission.Reason) bool { return false })
 	}
 	for range min(len(down), pingsPerStep) {
@@ -100,15 +100,18 @@ func (set *Set) Ended(a *hosts.Attempt, status int, now time.Time) {
 	if status != 0 {
 		set.Outage.NoteResponse(status < http.StatusInternalServerError, a.Start, now, set.Source.Hold)
 	}
-	if status != 0 && set.Outage.Pacing() {
-		set.Outage.NoteQueue(a.Late(now), now)
+	if status != 0 && a.Paced {
+		prompt, late := a.Timing(now)
+		set.Outage.NoteAnswer(prompt, late, now)
+	} else if a.Paced && !a.Unreached {
+		set.Outage.NoteLoss(now)
 	}
 	if a.Paced {
 		a.Paced = false
 		set.Outage.End()
 		set.Sort()
-		if set.AwaySince.IsZero() {
-			set.Source.Queue.Dispatch(func(admission.Reason) bool { return true })
+		if set.AwaySince.IsZero() && !set.Outage.Full() {
+			set.Source.Queue.Dispatch(func(admission.Reason) bool { return set.Outage.Full() })
 		}
 	}
 }

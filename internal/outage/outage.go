@@ -9,11 +9,10 @@ const (
 	DefaultHold = 10 * time.Second
 	// Step is how often to look for the return, and to let more requests through after it.
 	Step = 25 * time.Millisecond
-	// Burst is how many waiting requests may go on at once at first. That changes by a tenth with each Step.
+	// Burst is how many waiting requests may go on at once at first.
 	Burst = 16
 
-	// A late response is a sign of a queue in the upstream for this long, unless a prompt one follows.
-	queueSignLasts = 250 * time.Millisecond
+	stalledAfter = 250 * time.Millisecond
 )
 
 // Outage is one backend's time with no usable upstream. It lasts until a response
@@ -22,7 +21,9 @@ type Outage struct {
 	history
 	pacing          bool
 	window, pending int // how many may await a response, and how many do
-	queuedAt        time.Time
+	lost            int // that ended with none since lostAt. The upstream may still be working on them
+	lostAt          time.Time
+	movedAt         time.Time
 }
 
 type history struct {
@@ -75,23 +76,34 @@ func (o *Outage) Pace(window int) { o.pacing, o.window = true, window }
 func (o *Outage) Pacing() bool { return o.pacing }
 
 // Full reports whether a request must wait for its turn.
-func (o *Outage) Full() bool { return o.pacing && o.pending >= o.window }
+func (o *Outage) Full() bool { return o.pacing && o.pending+o.lost >= o.window }
 
-// NoteQueue takes whether a response was late for its route.
-func (o *Outage) NoteQueue(late bool, now time.Time) {
-	o.queuedAt = time.Time{}
-	if late {
-		o.queuedAt = now
+// NoteAnswer takes a paced request's response. A prompt one lets one more through, and a late one, one fewer: in a
+// queue at the upstream they would delay new requests too, and be served after their clients had left.
+func (o *Outage) NoteAnswer(prompt, late bool, now time.Time) {
+	o.movedAt = now
+	if prompt || o.window < Burst {
+		o.window++
+	} else if late && o.window > Burst {
+		o.window--
 	}
 }
 
-// Adjust lets more through with each Step, unless they are queueing in the upstream. There they
-// would delay new requests too, and be served after their clients had left.
-func (o *Outage) Adjust(now time.Time) {
-	if now.Sub(o.queuedAt) > queueSignLasts {
+// NoteLoss takes one that was sent and got none. Its client may have been about to leave, and so may the next's, so fewer follow, and its place stays taken for a while.
+func (o *Outage) NoteLoss(now time.Time) {
+	if o.lost == 0 {
+		o.lostAt = now
+	}
+	o.lost, o.window, o.movedAt = o.lost+1, max(o.window/2, 1), now
+}
+
+// Widen lets a tenth more through if none has ended lately, so that long polls cannot block the rest.
+func (o *Outage) Widen(now time.Time) {
+	if now.Sub(o.lostAt) > stalledAfter {
+		o.lost = 0
+	}
+	if now.Sub(o.movedAt) > stalledAfter {
 		o.window += 1 + o.window/10
-	} else if o.window > Burst {
-		o.window -= o.window / 10
 	}
 }
 
@@ -102,7 +114,12 @@ func (o *Outage) EndPacing(now time.Time, hold time.Duration) {
 }
 
 // Begin counts a request that goes on during pacing. End must follow.
-func (o *Outage) Begin() { o.pending++ }
+func (o *Outage) Begin(now time.Time) {
+	if o.pending == 0 {
+		o.movedAt = now
+	}
+	o.pending++
+}
 
 // End follows its response, or its failure.
 func (o *Outage) End() { o.pending-- }

@@ -51,7 +51,7 @@ func (r *Record) Queueing(now time.Time) bool { return r.short.shown(now) || r.l
 // Overloaded reports whether that is so long that more requests would only delay or fail those that it has.
 func (r *Record) Overloaded(now time.Time) bool { return r.long.shown(now) }
 
-// Late reports whether an answer that took so long had probably been in a queue.
-func (r *Route) Late(took time.Duration) bool {
-	return r.calm.most > 0 && took > r.calm.most+shortDelay
+// Timing reports whether an answer that took so long was in no queue, or probably in one.
+func (r *Route) Timing(took time.Duration) (prompt, late bool) {
+	return took < r.calm.least+shortDelay, r.calm.most > 0 && took > r.calm.most+shortDelay
 }

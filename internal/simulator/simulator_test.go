@@ -198,6 +198,15 @@ func TestLargeOutageFailsPromptly(t *testing.T) {
 	}
 }
 
+// In these draws the pool is busy, and a backlog or a repeat could overload it.
+func TestRecoveryDoesNotSwampABusyPool(t *testing.T) {
+	for _, seed := range []uint64{401160, 402285, 403100, 408262} {
+		if c := judge(t, newDraw(seed, true)); c.closeness > 1 {
+			t.Error(c.text)
+		}
+	}
+}
+
 func TestSeedReplaysARunExactly(t *testing.T) {
 	for seed := range *draws / 2 {
 		d := newDraw(*firstSeed+seed, true)

@@ -311,7 +311,11 @@ func (t *trip) meetDeadConnection(ctx context.Context, reused bool) *outcome.Err
 
 // awaitNotice waits on a connection whose packets vanish. Stock waits for as long as its client does.
 func (t *trip) awaitNotice(ctx context.Context, reused bool) *outcome.Error {
-	if t.asStock || !sleep(ctx, vanishNotice) {
+	noticed := sleep(ctx, vanishNotice)
+	if noticed && t.asStock && t.client.method == http.MethodGet && t.client.deliveries > 0 {
+		t.client.again(1) // it is charged our repeat
+	}
+	if t.asStock || !noticed {
 		<-ctx.Done()
 		return abandoned(ctx)
 	}
