@@ -104,12 +104,12 @@ func (r *Run) next(ctx context.Context, a *Attempt) *Attempt {
 	case overBudget && lease.Unwell && !r.selection.Restarted(lease, a.Lease.Start):
 		lease.Release()
 		return r.deny(deniedBudget)
-	case r.selection.Protect && result.delivered && lease.Host == a.Lease.Host && lease.Queueing && !r.selection.Restarted(lease, a.Lease.Start):
+	case r.selection.Protect && result.delivered && lease.Host == a.Lease.Host && lease.Strained && !r.selection.Restarted(lease, a.Lease.Start):
 		lease.Release()
 		if refund != nil {
 			refund()
 		}
-		return r.deny(deniedOverload)
+		return r.deny(deniedNowhere)
 	case result.delivered:
 		r.repeats++
 		r.refund = refund

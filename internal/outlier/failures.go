@@ -1,6 +1,9 @@
 package outlier
 
-import "math"
+import (
+	"math"
+	"time"
+)
 
 const (
 	// A failure on a route that fails at most this often elsewhere is one whole unit of evidence.
@@ -24,6 +27,7 @@ type failures struct {
 	evidence    float64
 	alone       bool // at its last failure, its peers had none on that route
 	lastWasGood bool
+	brokeAt     time.Time
 	errors      float64 // the share of its answers that are not successes, 4xx included
 }
 
@@ -56,7 +60,8 @@ func (r *Record) noteResult(route *Route, result Result) {
 }
 
 // Broke takes a response that began well and was cut short.
-func (r *Record) Broke(route *Route) {
+func (r *Record) Broke(route *Route, now time.Time) {
+	r.brokeAt = now
 	r.noteResult(route, Failure)
 	route.add(sample{upstream: r, failed: true})
 }

@@ -132,7 +132,7 @@ func (r *Record) Busy(wait time.Duration, now time.Time) bool {
 	return r.slowAnswers > 0 || r.Overloaded(now) || r.silence.Route != nil && now.Sub(r.silence.since) > wait
 }
 
-// Unwell reports whether it is overloaded, or failed its latest request on the route.
+// Unwell reports whether it is overloaded, has just cut a response short, or failed its latest request on the route.
 func (r *Record) Unwell(route *Route, now time.Time) bool {
-	return route.lastFailed(r) || r.Overloaded(now)
+	return route.lastFailed(r) || r.Overloaded(now) || now.Sub(r.brokeAt) < time.Second
 }
