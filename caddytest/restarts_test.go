@@ -94,6 +94,22 @@ func TestRestartOfAWholePoolIsHidden(t *testing.T) {
 	expect("B")
 }
 
+func TestGETThatMetAWholePoolsRestartIsHeld(t *testing.T) {
+	t.Parallel()
+	a, b, _ := newUpstreams(t)
+	c := startCaddy(t, "resilient_proxy %s %s {\nlb_policy first\n}", a.on("/hang", hangs), b)
+	c.get("/").expect(t, 200)
+	b.stop()
+	go c.get("/hang") // it takes the connection that has been used
+	eventually(t, "it is at A", func() bool { return a.count() == 2 })
+	lost := later(func() reply { return c.get("/hang") })
+	eventually(t, "both are at A", func() bool { return a.count() == 3 })
+	a.stop()
+	c.awaitHeld(2)
+	b.start()
+	receive(t, lost).expect(t, 200, "B")
+}
+
 func TestRestartOnAUnixSocketIsHidden(t *testing.T) {
 	t.Parallel()
 	a := inline.dead(t, "A")

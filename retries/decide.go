@@ -46,6 +46,7 @@ type progress struct {
 	resent      bool // for a connection that had just closed
 	freeResends int  // 1 if that counts against no limit
 	untriedOnly bool
+	hungUp      bool // an upstream has, on it
 	crasher     bool // it has been at too many crashes
 }
 
@@ -156,7 +157,7 @@ func (p *Policy) decideReturn(state progress, r result, retryAfter time.Duration
 	}
 	returns := p.configured() || p.conditions.explicit && state.returns == 0 || r.err != nil && r.err.Refused && state.returns < maxRefusedReturns
 	switch {
-	case !state.untriedOnly && !returns && r.err != nil && r.err.HungUp() && state.returns == 0:
+	case !state.untriedOnly && !returns && r.err != nil && state.hungUp && state.returns == 0:
 		return 0, "" // if it has died, the new connection shows that
 	case state.untriedOnly, !returns:
 		return 0, deniedNowhere

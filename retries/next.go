@@ -75,6 +75,7 @@ func (r *Run) next(ctx context.Context, a *Attempt) *Attempt {
 	if result.delivered {
 		r.selection.EndRace()
 	}
+	r.hungUp = r.hungUp || a.Err != nil && a.Err.HungUp()
 	decision := r.Policy.decide(r.progress, result)
 	if decision.resend {
 		if lease := r.resend(a, result, decision.toPeer); lease != nil {
@@ -104,12 +105,12 @@ func (r *Run) next(ctx context.Context, a *Attempt) *Attempt {
 	case overBudget && lease.Unwell && !r.selection.Restarted(lease, a.Lease.Start):
 		lease.Release()
 		return r.deny(deniedBudget)
-	case r.selection.Protect && result.delivered && lease.Host == a.Lease.Host && lease.Strained && !r.selection.Restarted(lease, a.Lease.Start):
+	case r.selection.Protect && result.delivered && lease.Host == a.Lease.Host && lease.Queueing && !r.selection.Restarted(lease, a.Lease.Start):
 		lease.Release()
 		if refund != nil {
 			refund()
 		}
-		return r.deny(deniedNowhere)
+		return r.deny(deniedOverload)
 	case result.delivered:
 		r.repeats++
 		r.refund = refund

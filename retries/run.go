@@ -195,7 +195,7 @@ func (r *Run) report(a *Attempt) {
 		a.Err = outcome.Invalid(fmt.Errorf("reading the request body: %w", body.Err))
 		a.Err.Sent = sent
 	}
-	report := hosts.Report{Err: a.Err, Waited: a.Took, Repeat: a.Fresh}
+	report := hosts.Report{Err: a.Err, Waited: a.Took}
 	// The time that the client took to upload is not the upstream's.
 	if r.Body != nil && body.EndedAt.IsZero() && a.delivered() {
 		report.Waited = -1

@@ -22,8 +22,8 @@ type Lease struct {
 	HasOthers bool
 	// Unwell is true for a retry on an upstream that is itself failing.
 	Unwell bool
-	// Strained is true for a retry on one that has a queue, or has just failed another's repeat.
-	Strained bool
+	// Queueing is true for a retry on one that has a queue.
+	Queueing bool
 
 	pool         *Pool
 	set          *memberSet
@@ -49,7 +49,7 @@ func (s *Selection) take(m *members.Member, set *memberSet, level int, now time.
 	}
 	l.HasOthers = l.HasPeers || len(p.priorities) > 1
 	l.Unwell = s.tried != nil && h.Unwell(s.route, now)
-	l.Strained = s.tried != nil && (h.Record.Queueing(now) || now.Sub(h.RepeatFailedAt) < time.Second)
+	l.Queueing = s.tried != nil && h.Record.Queueing(now)
 	if h.Ejection.Cause == outlier.Unreachable {
 		s.downTried++
 	}

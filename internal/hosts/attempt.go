@@ -87,8 +87,6 @@ type Report struct {
 	// Resent is true for a reused connection that closed, if the request will go again. That is no
 	// failure to show or to count passively, but requests that cannot be resent do better elsewhere.
 	Resent bool
-	// Repeat is true if it was the request's one repeat, on a new connection.
-	Repeat bool
 	// SkipPassive is true if the request has had its one passive failure, or is itself at fault.
 	SkipPassive bool
 }
@@ -112,9 +110,6 @@ func (a *Attempt) Report(r Report, now time.Time) (failedPassively bool) {
 	}
 	h.stats.noteAttempt(r, failure, now)
 	a.noteReach(r.Err, now)
-	if r.Repeat && r.Err != nil && r.Err.HungUp() {
-		h.RepeatFailedAt = now
-	}
 	if r.Excused || r.Err != nil && failure == "" {
 		return false
 	}

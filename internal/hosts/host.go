@@ -21,12 +21,10 @@ type Host struct {
 	// Wanted is true if a waiting request has found it full.
 	Wanted bool
 	// Stalls counts the connects that were slow enough to be raced, since one last succeeded.
-	Stalls int
-	// RepeatFailedAt is when it last hung up on a repeat too, and so had not simply died.
-	RepeatFailedAt time.Time
-	Name           discovery.NameStatus
-	Record         outlier.Record
-	Ejection       outlier.Ejection
+	Stalls   int
+	Name     discovery.NameStatus
+	Record   outlier.Record
+	Ejection outlier.Ejection
 
 	registry  *Registry
 	canonical string

@@ -24,7 +24,7 @@ const (
 
 	// What our transport takes to notice that packets vanish, and to be sure of a connection after a hang-up.
 	vanishNotice = 2500 * time.Millisecond
-	acceptWait   = 20 * time.Millisecond
+	acceptWait   = 60 * time.Millisecond
 )
 
 // upstream is an app server with workers and a queue. The run's lock guards it.

@@ -8,7 +8,7 @@ import (
 
 const (
 	// A port forwarder accepts, and then closes if the app is away. It takes no longer than this over it, unless it has been seen to.
-	minAcceptWait = 20 * time.Millisecond
+	minAcceptWait = 60 * time.Millisecond
 	maxAcceptWait = 250 * time.Millisecond
 	// An upstream that hangs up on some requests and is not away is believed, after so many waits in vain.
 	maxFalseAlarms  = 3
