@@ -188,7 +188,7 @@ func (r *run) probe(h *hosts.Host) hosts.Result {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
 	defer cancel()
 	result := hosts.Result{Host: h, Started: time.Now()}
-	if !r.servers[h.Address].ping(ctx) {
+	if !r.servers[h.Address].ping(ctx, 0) {
 		result.Failure, result.Unreachable = "no connection", true
 	}
 	return result
@@ -199,11 +199,11 @@ func (r *run) provision(t *testing.T) {
 	for i := range r.upstreams {
 		address := fmt.Sprint("127.0.0.1:", i+1) // never dialled
 		backend.Upstreams = append(backend.Upstreams, &reverseproxy.Upstream{Dial: address})
-		r.servers[address] = &upstream{run: r, index: i, random: rand.New(rand.NewPCG(r.seed, uint64(i))), jobs: make(map[*job]bool)}
+		r.servers[address] = &upstream{run: r, index: i, jobs: make(map[*job]bool)}
 	}
 	config := upstreams.Config{Backends: []*upstreams.Backend{backend}, Client: new(transport.Client)}
 	config.Notify = func(hosts.Change) {}
-	config.Ping = func(h *hosts.Host) bool { return r.servers[h.Address].ping(context.Background()) }
+	config.Ping = func(h *hosts.Host) bool { return r.servers[h.Address].ping(context.Background(), 1) }
 	config.EjectUnreachable, config.EjectFaulty = !r.asStock, !r.asStock
 	if !r.asStock {
 		config.HidesFaults, config.Hold = true, outage.DefaultHold

@@ -31,8 +31,7 @@ const (
 type upstream struct {
 	*run
 	index     int
-	random    *rand.Rand // for probes
-	idle      int        // connections
+	idle      int // connections
 	working   int
 	queue     list.List // of *job
 	jobs      map[*job]bool
@@ -332,11 +331,9 @@ func (u *upstream) dropDeadIdle() {
 }
 
 // ping connects, as the pool does to find out whether an upstream is back.
-func (u *upstream) ping(ctx context.Context) bool {
-	u.mu.Lock()
-	random := rand.New(rand.NewPCG(u.random.Uint64(), 0))
-	u.mu.Unlock()
-	latency(random)
+// A probe and a ping may begin at one instant, so each has its own kind, and they share no randomness.
+func (u *upstream) ping(ctx context.Context, kind uint64) bool {
+	latency(rand.New(rand.NewPCG(u.seed<<16|uint64(u.index)<<1|kind, uint64(time.Since(u.start)))))
 	_, err := u.connect(ctx, true)
 	u.mu.Lock()
 	defer u.mu.Unlock()
