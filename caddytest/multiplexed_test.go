@@ -103,7 +103,9 @@ func TestUpstreamThatTakesOneRequestForEachConnectionServesABurst(t *testing.T) 
 	t.Parallel()
 	a := overH2C.upstream(t, "A").does(answers(200, "A", "Connection: close"))
 	c := startCaddy(t, "resilient_proxy h2c://%s", a)
-	equal(t, "failed", atOnce(50, func() reply { return c.get("/") }), 0)
+	for range 5 {
+		equal(t, "failed", atOnce(50, func() reply { return c.get("/") }), 0)
+	}
 }
 
 func TestHeaderOverTheUpstreamsLimitIsTheClientsFault(t *testing.T) {

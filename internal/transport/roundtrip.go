@@ -2,6 +2,7 @@ package transport
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -15,8 +16,12 @@ import (
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 )
 
-// net/http dials without end if an HTTP/2 upstream answers each new connection with GOAWAY.
-const maxDials = 2
+const (
+	// net/http dials without end if an HTTP/2 upstream answers each new connection with GOAWAY.
+	maxDials = 2
+	// An upstream that goes on answering others may only limit the requests of each connection, so it gets more tries.
+	maxGoAways = 10
+)
 
 // doTransport makes the trip through Caddy's transport, or a plugin's.
 func (t *Trip) doTransport(ctx context.Context, gate func() bool) (*http.Response, *outcome.Error) {
@@ -28,8 +33,10 @@ func (t *Trip) doTransport(ctx context.Context, gate func() bool) (*http.Respons
 			return nil, failure
 		}
 	}
+	var dials, goAways int32
 	for {
-		rt := newTracedRoundTrip(ctx, t, gate, start)
+		rt, lastAnswer := newTracedRoundTrip(ctx, t, gate, start), t.Endpoint.warmUntil.Load()
+		rt.dials.Store(dials)
 		req, err := t.transportRequest(rt)
 		if err != nil {
 			rt.cancel(nil)
@@ -54,7 +61,14 @@ func (t *Trip) doTransport(ctx context.Context, gate func() bool) (*http.Respons
 		} else if !rt.reused {
 			t.dialedAt = start
 		}
-		// Each turn has used up an idle connection, so this ends.
+		if errors.Is(failure.Err, errGoneAway) {
+			dials, goAways = rt.dials.Load(), goAways+1
+			if t.Endpoint.warmUntil.Load() != lastAnswer {
+				dials = 0
+			}
+			again = dials < maxDials && goAways < maxGoAways
+		}
+		// Every other turn has used up an idle connection, so this ends.
 		if !again || ctx.Err() != nil || t.Body != nil && !t.Body.Intact() {
 			return nil, failure
 		}
@@ -107,7 +121,7 @@ func (c *Client) vetoResend(req *http.Request) (*url.URL, error) {
 			return nil, err
 		}
 		if dc.dials.Load() >= maxDials {
-			return nil, dc.roundTrip.stop(errRefusedStream)
+			return nil, dc.roundTrip.stop(errGoneAway)
 		}
 	}
 	return c.proxyFor(req)
