@@ -226,3 +226,16 @@ func TestAttemptsAfterACutSeeWhatForwardAuthSet(t *testing.T) {
 		equal(t, "user", receive(t, users), "alice")
 	}
 }
+
+func TestResponseIsNotKeptBackPastTheReplayCap(t *testing.T) {
+	t.Parallel()
+	const replayCap = 256 << 20
+	a, b, _ := newUpstreams(t)
+	a.on("/upload", hangs).does(cutsAfter(5, sized(noise(200_000))))
+	c := startCaddy(t, "resilient_proxy %s %s {\nlb_policy first\noutlier_ejection off\nretry_buffer 256MiB\n}", a, b)
+	conn, _ := c.dial(request("GET /upload", fmt.Sprint("Content-Length: ", replayCap-1000), "", ""))
+	must(conn.Write(make([]byte, replayCap-1000)))
+	eventually(t, "the upload is recorded", func() bool { return c.metric("caddy_resilient_proxy_recorded_bytes") > replayCap-200_000 })
+	equal(t, "error", c.get("/").err, io.ErrUnexpectedEOF)
+	equal(t, "requests at B", b.count(), 0)
+}

@@ -213,3 +213,17 @@ func TestOnlyASafeRequestTakesA503ToTheBackup(t *testing.T) {
 	a.does(answers(500, ""))
 	c.get("/").expect(t, 500)
 }
+
+func TestStuckRequestIsRescuedByAPeerThatItOnceFailedToConnectTo(t *testing.T) {
+	t.Parallel()
+	a, b, _ := newUpstreams(t)
+	c := startCaddy(t, "resilient_proxy %s {\nbackup %s\n}", a, b)
+	c.tally(10)
+	b.does(hangs)
+	c.goAway(a)
+	failed := make(chan int)
+	go func() { failed <- atOnce(3, func() reply { return c.get("/") }) }()
+	eventually(t, "all are at B", func() bool { return b.count() == 3 })
+	a.start()
+	equal(t, "failed", receive(t, failed), 0)
+}

@@ -368,3 +368,31 @@ func TestCrashUnderARequestEndsItsPassiveFailureOnTheReturn(t *testing.T) {
 	a.does(nil).start()
 	expect("A")
 }
+
+func TestUpstreamThatHangsUpOnEverythingGetsFewRepeats(t *testing.T) {
+	onBoth(t, func(t *testing.T, proxy string) {
+		const requests = 60
+		a := newUpstream(t, "A").does(resets)
+		c := startCaddy(t, "%s %s", proxy, a)
+		for n := range requests {
+			c.get(fmt.Sprint("/", n)).expect(t, 502)
+		}
+		between(t, "requests at A", a.count(), requests, requests+8)
+		if proxy == ours {
+			a.does(inTurn(answers(200, "", "Connection: close"), resets, answers(200, "repeated")))
+			c.get("/").expect(t, 200)
+			c.get("/").expect(t, 200, "repeated")
+		}
+	})
+}
+
+func TestCrashedUpstreamReturnsUnderPassiveChecksWithoutEjection(t *testing.T) {
+	t.Parallel()
+	a, b, _ := newUpstreams(t)
+	c := startCaddy(t, "resilient_proxy %s %s {\nlb_policy first\nfail_duration 1h\nunhealthy_status 500\noutlier_ejection off\nhold 1ms\n}", a, b)
+	c.goAway(a)
+	c.post().expect(t, 200, "B")
+	a.start()
+	b.does(answers(500, ""))
+	eventually(t, "A serves", func() bool { return c.post().body == "A" })
+}

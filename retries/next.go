@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/history"
-
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
@@ -14,6 +13,7 @@ import (
 // A peer that has been silent for this long is no better a place for a resend.
 const peerDelay = time.Second
 
+// A repeat past the budget waits this long, while those within it show whether the upstream has died.
 const restartEvidence = 100 * time.Millisecond
 
 // resultOf reads an ended attempt, with the operator's matchers.
@@ -96,26 +96,39 @@ func (r *Run) next(ctx context.Context, a *Attempt) *Attempt {
 	r.untriedOnly = r.untriedOnly || result.verdict == retryByDefault
 	r.selection.MarkTried(a.Lease, result.failsUpstream())
 	lease, denied := r.findUpstream(ctx, a, result, overBudget)
-	switch {
-	case lease == nil:
+	if lease != nil {
+		denied = r.objectsTo(lease, a, overBudget)
+	}
+	if denied != "" {
+		if lease != nil {
+			lease.Release()
+		}
 		if refund != nil {
 			refund()
 		}
 		return r.deny(denied)
-	case overBudget && lease.Unwell && !r.selection.Restarted(lease, a.Lease.Start):
-		lease.Release()
-		return r.deny(deniedBudget)
-	case r.selection.Protect && result.delivered && lease.Host == a.Lease.Host && lease.Queueing && !r.selection.Restarted(lease, a.Lease.Start):
-		lease.Release()
-		if refund != nil {
-			refund()
-		}
-		return r.deny(deniedOverload)
-	case result.delivered:
+	}
+	if result.delivered {
 		r.repeats++
 		r.refund = refund
 	}
 	return r.follow(a, lease, a.outcome())
+}
+
+// objectsTo says why the leased upstream should not have the attempt that follows a, or "".
+func (r *Run) objectsTo(lease *upstreams.Lease, a *Attempt, overBudget bool) (denied string) {
+	switch returns := r.selection.Protect && a.delivered() && lease.Host == a.Lease.Host; {
+	case overBudget && lease.Unwell:
+		denied = deniedBudget
+	case returns && lease.Queueing:
+		denied = deniedOverload
+	case returns && lease.Futile:
+		denied = deniedFutile
+	}
+	if denied != "" && r.selection.Restarted(lease, a.Lease.Start) { // what was known of it no longer holds
+		return ""
+	}
+	return denied
 }
 
 // resend leases an upstream for it, unless the budget or a drain is in the way.
@@ -175,7 +188,7 @@ func (r *Run) findUpstream(ctx context.Context, a *Attempt, result result, overB
 	if denied != "" {
 		return nil, denied
 	}
-	if overBudget { // by then, the repeats within the budget have shown whether it died
+	if overBudget {
 		wait = max(wait, restartEvidence)
 	}
 	r.setAside(a)

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/history"
-
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
@@ -18,11 +17,16 @@ func (r *Run) mayRace(a *Attempt) bool {
 	return r.Policy.CanRace && !r.Policy.Pinning && r.Policy.hasRetry(r.progress, false) && !a.trip.Reserve() && a.Lease.HasPeers
 }
 
+// mayDuplicate reports whether the request may be sent again while a is still under way.
+func (r *Run) mayDuplicate(a *Attempt) bool {
+	return r.Body == nil && !r.Upgrade && IsSafe(a.Request.Method) && r.Policy.hasRetry(r.progress, true) && r.consents(a)
+}
+
 // hedgeDelay is how long to wait before a is hedged, or 0 if it may not be.
 func (r *Run) hedgeDelay(a *Attempt) time.Duration {
 	p := r.Policy
 	switch {
-	case p.Hedge == nil || !p.CanHedge || r.Body != nil || r.Upgrade || !p.hasRetry(r.progress, true) || !IsSafe(a.Request.Method) || !r.consents(a):
+	case p.Hedge == nil || !p.CanHedge || !r.mayDuplicate(a):
 		return 0
 	case p.Hedge.Delay > 0:
 		return time.Duration(p.Hedge.Delay)

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/lazy"
-
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
@@ -25,7 +24,7 @@ func (r *Run) rescuable() bool {
 }
 
 func (r *Run) mayRescue(a *Attempt) bool {
-	return a.Lease.HasOthers && r.rescuable() && r.Policy.hasRetry(r.progress, true) && r.consents(a)
+	return a.Lease.HasOthers && r.rescuable() && r.mayDuplicate(a)
 }
 
 // HasFallback implements upstreams.Owner.

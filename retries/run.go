@@ -10,12 +10,10 @@ import (
 	"time"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/history"
-
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/sockets"
-
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/replay"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/sockets"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
 
@@ -216,7 +214,7 @@ func (r *Run) report(a *Attempt) {
 	// A request that makes any upstream hang up says nothing about this one.
 	if a.Err != nil && a.Err.Class == outcome.EmptyResponse && !report.Excused {
 		r.crasher, report.SkipPassive = r.History.Crashes.Add(r.Request, a.Lease.Host.Address, a.Lease.Start, a.endedAt)
-		report.Resent = r.Policy.mayResend(r.progress, r.resultOf(a))
+		report.Resent, report.LostRepeat = r.Policy.mayResend(r.progress, r.resultOf(a)), r.hungUp
 	}
 	// Stock's one attempt marks one upstream. It marks more only when told to retry, and then we do if none has had the request.
 	report.SkipPassive = report.SkipPassive || r.failedPassively && (r.delivered > 0 || !r.Policy.configured())

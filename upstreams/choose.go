@@ -5,11 +5,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
-
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/members"
-
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/balance"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/members"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
 )
 
@@ -110,7 +108,7 @@ func (s *Selection) unusable(m *members.Member, now time.Time) bool {
 	case len(s.tried) > 0 && s.mayProtect() && m.Record.Overloaded(now):
 		s.sawOverloaded = true
 	case s.rescuing:
-		return m.Host.Ejection.Cause != outlier.None || m.Record.Queueing(now) || m.Record.Stalled(now) || m.Host.MayBeFrozen(now)
+		return m.Host.Ejection.Cause != outlier.None || m.Record.Queueing(now) || m.Host.Stalled(now) || m.Host.MayBeFrozen(now)
 	default:
 		return s.maxDelay > 0 && (m.Record.Busy(s.maxDelay, now) || m.Host.Unwell(s.route, now))
 	}

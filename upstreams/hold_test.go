@@ -102,3 +102,27 @@ func TestCatchingUpFollowsTheUpstreamsCapacity(t *testing.T) {
 		})
 	}
 }
+
+func TestNoRequestIsHeldForMoreThanTwiceTheHold(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const held, work = 1000, 200 * time.Millisecond // so catching up would take 200 s
+		p := restarting(t, time.Millisecond, time.Second)
+		start, worker := time.Now(), make(chan struct{}, 1)
+		var requests sync.WaitGroup
+		var longest atomic.Int64
+		for range held {
+			requests.Go(func() {
+				lease := acquire(t, p)
+				longest.Store(int64(time.Since(start)))
+				worker <- struct{}{}
+				time.Sleep(work)
+				<-worker
+				answer(lease)
+			})
+		}
+		requests.Wait()
+		if got := time.Duration(longest.Load()); got < 2*outage.DefaultHold || got > 2*outage.DefaultHold+time.Second {
+			t.Errorf("the last was held for %v", got)
+		}
+	})
+}

@@ -4,10 +4,9 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/members"
-
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/discovery"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/members"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
 )
 
@@ -24,6 +23,8 @@ type Lease struct {
 	Unwell bool
 	// Queueing is true for a retry on one that has a queue.
 	Queueing bool
+	// Futile is true for a retry on one that has been hanging up on repeats too.
+	Futile bool
 
 	pool         *Pool
 	set          *memberSet
@@ -50,6 +51,7 @@ func (s *Selection) take(m *members.Member, set *memberSet, level int, now time.
 	l.HasOthers = l.HasPeers || len(p.priorities) > 1
 	l.Unwell = s.tried != nil && h.Unwell(s.route, now)
 	l.Queueing = s.tried != nil && h.Record.Queueing(now)
+	l.Futile = h.LostRepeats >= maxLostRepeats
 	if h.Ejection.Cause == outlier.Unreachable {
 		s.downTried++
 	}
@@ -108,6 +110,7 @@ func (s *Selection) Rescue() (lease *Lease) {
 	defer s.pool.Hosts.Unlock()
 	s.rescuing = true
 	defer func() { s.rescuing = false }()
+	s.forgetReturned(time.Now())
 	s.withPlugins(func() {
 		for level, backends := range s.pool.priorities {
 			lease, _ = s.pickAt(level, resort{}, time.Now())

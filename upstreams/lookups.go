@@ -7,10 +7,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/members"
-
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/discovery"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/members"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outage"
 )
 

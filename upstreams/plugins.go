@@ -4,10 +4,10 @@ import (
 	"net/http"
 	"slices"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/members"
-
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 	"go.uber.org/zap"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/members"
 )
 
 // LogPanic is deferred to stop a panic in another module's code, where no server is above it to keep the process alive.

@@ -5,10 +5,9 @@ import (
 	"context"
 	"time"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/members"
-
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/admission"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/discovery"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/members"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 )
 

@@ -8,12 +8,11 @@ import (
 	"slices"
 	"time"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/members"
-
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/admission"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/balance"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/discovery"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/members"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
 )
@@ -26,6 +25,8 @@ const (
 	maxDownTried = 2
 	// After one slow connect, a request avoids upstreams where so many hang. Until the first timed out, each would try them all.
 	maxStalls = 8
+	// An upstream that hangs up on so many repeats in a row is not restarting, and more would only add to its work.
+	maxLostRepeats = 8
 	// A silent upstream waits this long for a trial that could be rescued, before any will do.
 	harmlessTrialWait = 30 * time.Second
 

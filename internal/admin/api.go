@@ -11,11 +11,10 @@ import (
 	"slices"
 	"sync/atomic"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/history"
-
 	"github.com/caddyserver/caddy/v2"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/healthcheck"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/history"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
 

@@ -87,6 +87,8 @@ type Report struct {
 	// Resent is true for a reused connection that closed, if the request will go again. That is no
 	// failure to show or to count passively, but requests that cannot be resent do better elsewhere.
 	Resent bool
+	// LostRepeat is true if the upstream hung up on a request that had been hung up on before.
+	LostRepeat bool
 	// SkipPassive is true if the request has had its one passive failure, or is itself at fault.
 	SkipPassive bool
 }
@@ -102,6 +104,11 @@ func (a *Attempt) Report(r Report, now time.Time) (failedPassively bool) {
 	a.end(result, r.Waited, now)
 	if r.Err == nil || r.Err.Sent {
 		h.Stalls = 0
+	}
+	if r.Err == nil {
+		h.LostRepeats = 0
+	} else if r.LostRepeat {
+		h.LostRepeats++
 	}
 	if r.Resent {
 		failure = ""

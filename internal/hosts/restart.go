@@ -21,6 +21,8 @@ type reach struct {
 	AwaySince time.Time
 	// UpSince is when it last came back.
 	UpSince time.Time
+	// LostRepeats counts the repeats that it has hung up on since it last answered or came back.
+	LostRepeats int
 
 	restarting bool // it has been down, and has not passed its checks since
 	pings      int  // under way
@@ -59,7 +61,7 @@ func (h *Host) setDown(err *outcome.Error, now time.Time) {
 	}
 }
 
-func (h *Host) setUp(now time.Time) { h.Down, h.UpSince = nil, now }
+func (h *Host) setUp(now time.Time) { h.Down, h.UpSince, h.LostRepeats = nil, now, 0 }
 
 // Hurry looks for the return of a host that is Down. If it cannot be pinged, the next request must.
 func (h *Host) Hurry(now time.Time) {

@@ -128,7 +128,7 @@ func (h *Host) watchSilence() {
 		h.watchTimer.Reset(silenceInterval)
 	}
 	h.noteLongWaits(now)
-	silent := h.notAnswering(now, outlier.MinPatience)
+	silent := h.hasOverdue(outlier.OverdueRequests, outlier.MinPatience, now)
 	if silent && h.registry.rules.EjectUnreachable && !h.Ejection.Cause.Down() {
 		h.Ejection.Begin(outlier.Silent, "not answering", now)
 		h.review(now)
@@ -144,17 +144,21 @@ func (h *Host) watchSilence() {
 
 // MayBeFrozen reports whether the host will be ejected as not answering, unless it answers soon.
 func (h *Host) MayBeFrozen(now time.Time) bool {
-	return h.oldest != nil && h.registry.rules.EjectUnreachable && h.Ejection.Cause == outlier.None && h.notAnswering(now, FirstDoubt)
+	return h.oldest != nil && h.registry.rules.EjectUnreachable && h.Ejection.Cause == outlier.None && h.hasOverdue(outlier.OverdueRequests, FirstDoubt, now)
 }
 
-func (h *Host) notAnswering(now time.Time, least time.Duration) bool {
+// Stalled reports whether even one request is overdue here.
+func (h *Host) Stalled(now time.Time) bool { return h.hasOverdue(1, outlier.MinPatience, now) }
+
+// hasOverdue reports whether n attempts have waited for at least that long since the host's last answer.
+func (h *Host) hasOverdue(n int, least time.Duration, now time.Time) bool {
 	overdue, answeredAt := h.givenUp, h.Record.AnsweredAt
-	for a := h.oldest; a != nil && overdue < outlier.OverdueRequests && now.Sub(answeredAt) >= least; a = a.newer {
+	for a := h.oldest; a != nil && overdue < n && now.Sub(answeredAt) >= least; a = a.newer {
 		if a.overdue(answeredAt, now, least) {
 			overdue++
 		}
 	}
-	return overdue >= outlier.OverdueRequests
+	return overdue >= n
 }
 
 // Quick reports whether the route with that key is known to be answered promptly.

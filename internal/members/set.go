@@ -7,13 +7,12 @@ import (
 	"slices"
 	"time"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/admission"
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outage"
-
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/failopen"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/admission"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/balance"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/discovery"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outage"
 )
 
 // Source is what a backend's sets are made from.

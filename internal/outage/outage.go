@@ -46,9 +46,6 @@ func (o *Outage) Meet(began, now time.Time) time.Time {
 	return o.since
 }
 
-// Since is when it began, or zero.
-func (o *Outage) Since() time.Time { return o.since }
-
 // Answered reports whether the backend has ever given a response.
 func (o *Outage) Answered() bool { return o.answered }
 

@@ -44,11 +44,6 @@ func (r *Record) Outwaited(waited time.Duration, now time.Time) bool {
 	return waited >= MinPatience && now.Sub(r.AnsweredAt) < waited-MinPatience/2
 }
 
-// Stalled reports whether a request is overdue here, with no answer since it was sent.
-func (r *Record) Stalled(now time.Time) bool {
-	return r.silence.Route != nil && r.silence.Route.Overdue(now.Sub(r.silence.since), MinPatience)
-}
-
 // Suspect reports whether it may have stopped answering, and has too few requests to show that.
 func (r *Record) Suspect(now time.Time) bool {
 	return r.unanswered < OverdueRequests && r.silent(now) && r.silence.Route.Quick() &&

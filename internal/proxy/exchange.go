@@ -6,12 +6,11 @@ import (
 	"sync"
 	"time"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/placeholders"
-
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/placeholders"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/replay"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/retries"

@@ -6,11 +6,10 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/tunnel"
-
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/http1"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/tunnel"
 )
 
 // upgrade relays an upgraded connection until either side, a drain, a reload or stream_timeout ends it.

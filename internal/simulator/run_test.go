@@ -16,16 +16,14 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/history"
-
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outage"
-
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/healthcheck"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/balance"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/history"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outage"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/retries"
@@ -79,18 +77,18 @@ func (c *client) Prepare(a *retries.Attempt) (retries.Trip, *outcome.Error) {
 }
 
 // finish makes the request. Stock is also charged the load that we are allowed to add, though its request has still failed:
-// a GET that was lost when its upstream died is made once more, but only the first that caused it, and one that
-// crashes upstreams is not spared by an outage that we would have held it through.
+// a GET that was lost when its upstream died, or after a second's work, is made once more, but only the first that caused a crash. And an
+// outage that we would have hidden does not spare it a request that crashes upstreams, or keeps a worker for longer than clients wait.
 func (c *client) finish() {
 	c.do(0)
-	if !c.run.asStock || c.method != http.MethodGet {
+	if !c.run.asStock {
 		return
 	}
 	crashes, lost := c.effect == "crash", c.lost
-	if crashes && c.deliveries == 0 {
+	if (crashes || c.work > c.run.patience) && c.deliveries == 0 {
 		lost = c.again(1)
 	}
-	if lost && (!crashes || !c.run.crasherRepeated.Swap(true)) {
+	if lost && c.method == http.MethodGet && (!crashes || !c.run.crasherRepeated.Swap(true)) {
 		c.again(1 << 15)
 	}
 }

@@ -12,9 +12,8 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/sockets"
-
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/sockets"
 )
 
 const (
@@ -252,7 +251,7 @@ func (t *trip) once(ctx context.Context, gate func() bool) (*http.Response, *out
 	if t.jobs[j] && t.notices {
 		t.finish(j)
 	}
-	t.client.lost = t.client.lost || j.lost
+	t.client.lost = t.client.lost || j.lost || j.effect == "reset" && j.work > time.Second
 	lost := j.lost || j.effect == "reset"
 	t.hungUp = t.hungUp || j.lost
 	t.mu.Unlock()

@@ -7,13 +7,12 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/sockets"
-
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/dial"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/http1"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/sockets"
 )
 
 const (

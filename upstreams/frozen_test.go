@@ -1,0 +1,85 @@
+package upstreams
+
+import (
+	"net/http"
+	"net/url"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
+)
+
+// stuckOnce is a request without a body, whose first rescue works.
+type stuckOnce struct {
+	rescues *atomic.Int64
+	rescued bool
+}
+
+func (*stuckOnce) UploadedAt() (time.Time, bool) { return time.Time{}, true }
+func (*stuckOnce) HasFallback() bool             { return false }
+
+func (s *stuckOnce) Stuck() bool {
+	if s.rescued {
+		return false
+	}
+	s.rescued = true
+	s.rescues.Add(1)
+	return true
+}
+
+// frozen is a pool whose first upstream has just stopped answering n requests, and a way to send it more.
+func frozen(t *testing.T, n int) (send func(rescuable bool) *Lease, rescues *atomic.Int64) {
+	rules := hosts.Rules{EjectUnreachable: true, HidesFaults: true}
+	p := newTestPool(t, Config{Backends: []*Backend{staticBackend(0, 2)}, Policy: policy(t, "round_robin"), Rules: rules})
+	rescues = new(atomic.Int64)
+	send = func(rescuable bool) *Lease {
+		s := selectFrom(p, &http.Request{Method: http.MethodGet, URL: &url.URL{Path: "/"}})
+		s.Owner = &stuckOnce{rescues: rescues}
+		s.SetRescuable(rescuable)
+		lease, _ := s.Acquire(t.Context(), time.Now(), time.Time{}, nil)
+		t.Cleanup(lease.Release)
+		return lease
+	}
+	for i := range 20 + 2*n {
+		if lease := send(true); i < 20 || !isFirst(lease) {
+			answer(lease)
+		}
+	}
+	return send, rescues
+}
+
+func isFirst(l *Lease) bool { return l.Host.Address == "127.0.0.1:1" }
+
+func TestStuckRequestsAreRescuedAFewAtATime(t *testing.T) {
+	for stuck, each := range map[int]int64{100: 32, 2000: 100} {
+		synctest.Test(t, func(t *testing.T) {
+			_, rescues := frozen(t, stuck)
+			time.Sleep(950 * time.Millisecond)
+			for step := range int64(4) {
+				if got := rescues.Load(); got != step*each {
+					t.Errorf("of %d, %d were rescued in %d steps, want %d in each", stuck, got, step, each)
+				}
+				time.Sleep(100 * time.Millisecond)
+			}
+		})
+	}
+}
+
+func TestFrozenUpstreamWaitsHalfAMinuteForATrialThatCouldBeRescued(t *testing.T) {
+	for rescuable, want := range map[bool]time.Duration{true: 2 * time.Second, false: 32 * time.Second} {
+		synctest.Test(t, func(t *testing.T) {
+			send, _ := frozen(t, 3)
+			start := time.Now()
+			time.Sleep(1050 * time.Millisecond)
+			for lease := send(rescuable); !isFirst(lease) && time.Since(start) < time.Minute; lease = send(rescuable) {
+				answer(lease)
+				time.Sleep(100 * time.Millisecond)
+			}
+			if got := time.Since(start).Round(time.Second); got != want {
+				t.Errorf("rescuable %v: its trial came after %v, want %v", rescuable, got, want)
+			}
+		})
+	}
+}
