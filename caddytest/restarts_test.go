@@ -396,3 +396,16 @@ func TestCrashedUpstreamReturnsUnderPassiveChecksWithoutEjection(t *testing.T) {
 	b.does(answers(500, ""))
 	eventually(t, "A serves", func() bool { return c.post().body == "A" })
 }
+
+func TestEveryUpstreamOfARestartedPoolLosesItsPassiveFailures(t *testing.T) {
+	t.Parallel()
+	a, b, _ := newUpstreams(t)
+	c := startCaddy(t, "resilient_proxy %s %s {\nlb_policy first\nfail_duration 1h\n}", a, b)
+	b.stop()
+	c.goAway(a)
+	expect := c.holds(1)
+	c.awaitState(a, "unhealthy")
+	b.start()
+	expect("B")
+	c.awaitState(a.start(), "healthy")
+}

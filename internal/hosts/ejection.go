@@ -13,6 +13,7 @@ func (a *Attempt) judge(failure string, err *outcome.Error, now time.Time) {
 	before := e.Cause
 	switch {
 	case !rules.EjectUnreachable:
+	case err != nil && err.Unreachable() && a.Start.Before(h.UpSince): // it began before the host's return
 	case err != nil && err.Unreachable():
 		e.Begin(outlier.Unreachable, failure, now)
 	case err != nil && (e.Cause == outlier.Silent || !err.Sent && e.Cause == outlier.Unreachable):

@@ -15,6 +15,7 @@ type passiveFailures struct {
 	marks     []mark
 	reason    string // of the last
 	restarted bool   // a connect has failed while there were marks
+	wanted    bool   // a request has since had no other upstream
 }
 
 type mark struct {
@@ -24,7 +25,9 @@ type mark struct {
 
 func (p *passiveFailures) expire(now time.Time) {
 	p.marks = slices.DeleteFunc(p.marks, func(m mark) bool { return !now.Before(m.until) })
-	p.restarted = p.restarted && len(p.marks) > 0
+	if len(p.marks) == 0 {
+		p.restarted, p.wanted = false, false
+	}
 }
 
 // PassiveFailures is how many count now.
@@ -63,9 +66,11 @@ func (h *Host) failPassively(why string, err *outcome.Error, now time.Time) {
 }
 
 // Pardon ends the passive failures that a restart caused, if the host accepts connections again, and reports whether it did.
+// Otherwise they end when it does, or the first of a pool to return would get all of its requests.
 func (h *Host) Pardon(now time.Time) bool {
 	p := &h.passive
-	if !p.restarted || h.Down != nil {
+	p.wanted = h.Down != nil
+	if !p.restarted || p.wanted {
 		return false
 	}
 	p.marks, p.restarted = slices.DeleteFunc(p.marks, func(m mark) bool { return m.lost }), false

@@ -98,6 +98,9 @@ func (h *Host) ping() {
 				h.restore(now)
 			}
 			h.setUp(now)
+			if h.passive.wanted {
+				h.Pardon(now)
+			}
 			h.review(now)
 		}
 	}(h.registry.rules.Ping)

@@ -100,18 +100,25 @@ func (set *Set) Ended(a *hosts.Attempt, status int, now time.Time) {
 	if status != 0 {
 		set.Outage.NoteResponse(status < http.StatusInternalServerError, a.Start, now, set.Source.Hold)
 	}
-	if status != 0 && a.Paced {
-		prompt, late := a.Timing(now)
+	if !a.Paced && !set.Outage.Pacing() {
+		return
+	}
+	switch prompt, late := a.Timing(now); {
+	case status != 0 && a.Paced:
 		set.Outage.NoteAnswer(prompt, late, now)
-	} else if a.Paced && !a.Unreached {
+	case a.Paced && !a.Unreached:
 		set.Outage.NoteLoss(now)
+	case status != 0 && status < http.StatusBadRequest && prompt && set.Outage.Full():
+		set.Outage.NoteRoom()
+	case !a.Paced:
+		return
 	}
 	if a.Paced {
 		a.Paced = false
 		set.Outage.End()
-		set.Sort()
-		if set.AwaySince.IsZero() && !set.Outage.Full() {
-			set.Source.Queue.Dispatch(func(admission.Reason) bool { return set.Outage.Full() })
-		}
+	}
+	set.Sort()
+	if set.AwaySince.IsZero() && !set.Outage.Full() {
+		set.Source.Queue.Dispatch(func(admission.Reason) bool { return set.Outage.Full() })
 	}
 }

@@ -86,6 +86,9 @@ func (o *Outage) NoteAnswer(prompt, late bool, now time.Time) {
 	}
 }
 
+// NoteRoom takes a prompt response to a new request, which shows that one more can go through.
+func (o *Outage) NoteRoom() { o.window++ }
+
 // NoteLoss takes one that was sent and got none. Its client may have been about to leave, and so may the next's, so fewer follow, and its place stays taken for a while.
 func (o *Outage) NoteLoss(now time.Time) {
 	if o.lost == 0 {

@@ -115,6 +115,10 @@ type Route struct {
 	// calm is its quickest round, which had no queue if any round had none.
 	calm, round span
 	answers     int
+	// When a queue outlasts queueLimit, calm is learned anew. That may turn out to be wrong.
+	formerCalm span
+	doubtedAt  time.Time
+	queueLimit time.Duration
 
 	quickness
 

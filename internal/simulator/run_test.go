@@ -25,6 +25,7 @@ import (
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outage"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/retries"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
@@ -80,6 +81,9 @@ func (c *client) Prepare(a *retries.Attempt) (retries.Trip, *outcome.Error) {
 // a GET that was lost when its upstream died, or after a second's work, is made once more, but only the first that caused a crash. And an
 // outage that we would have hidden does not spare it a request that crashes upstreams, or keeps a worker for longer than clients wait.
 func (c *client) finish() {
+	if c.run.asStock && c.method == http.MethodGet && c.work > c.run.patience && c.run.workers == 1 && c.run.upstreams > 1 {
+		time.AfterFunc(outlier.MinPatience, func() { c.again(1 << 14) }) // it freezes its upstream, so we would rescue it
+	}
 	c.do(0)
 	if !c.run.asStock {
 		return
