@@ -53,6 +53,13 @@ type parser struct {
 //	    retry_buffer  <size>
 //	    retry_timeout <duration>
 //	    hedge         [<delay>]
+//	    hold          <duration> | off
+//
+//	    adaptive_limit [<max wait>] {
+//	        fair_by  <placeholder>
+//	        critical <matcher>
+//	    }
+//	    max_requests <n>
 //
 //	    health_check     connect | tls | http | grpc [<service>]
 //	    health_scheme    http | https
@@ -126,7 +133,11 @@ func (p *parser) parse(l line) error {
 		return p.parseBackend(l)
 	case name == "backup":
 		return p.parseBackup(l)
-	case !isOurs:
+	case name == "adaptive_limit" && !repeated:
+		return p.parseAdaptiveLimit(l)
+	case name == "fair_by", name == "critical":
+		return l.wrap(fmt.Errorf("%s: expected it inside the block of adaptive_limit", name))
+	case !isOurs && name != "adaptive_limit":
 		p.forStock = append(p.forStock, l)
 		return nil
 	case repeated && !o.repeats:
@@ -157,7 +168,7 @@ func (p *parser) parseRest(parseStock stockParser) error {
 	if err := parseStock(joinBlock(head, body), &stock); err != nil {
 		if strings.HasPrefix(err.Error(), "unrecognized subdirective") {
 			ours := strings.Join(slices.Sorted(maps.Keys(options)), ", ")
-			return fmt.Errorf("%w: expected a subdirective of reverse_proxy, or backend, backup, %s", err, ours)
+			return fmt.Errorf("%w: expected a subdirective of reverse_proxy, or adaptive_limit, backend, backup, %s", err, ours)
 		}
 		return err
 	}

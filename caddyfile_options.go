@@ -94,6 +94,10 @@ var options = map[string]option{
 	"slow_start": {"<duration>", 1, 1, false, func(p *parser, args []string) error {
 		return parseDurations(args, &p.SlowStart)
 	}},
+	"max_requests": {"<n>", 1, 1, false, func(p *parser, args []string) (err error) {
+		p.MaxRequests, err = parseInteger(args[0], maxCount)
+		return err
+	}},
 	"error_status": {"<error type> <status>", 2, 2, true, (*parser).errorStatus},
 }
 

@@ -75,17 +75,20 @@ func (s *handlerState) provision(ctx caddy.Context, h *Handler) (err error) {
 
 func (s *handlerState) provisionPool(ctx caddy.Context, h *Handler, lb *LoadBalancing, health *healthcheck.Config) (err error) {
 	s.pool = upstreams.Config{
-		Name:      h.Name,
-		Named:     h.Name != "",
-		Backends:  h.allBackends(),
-		Failover:  *cmp.Or(h.Failover, new(upstreams.Failover)),
-		FailOpen:  h.FailOpen,
-		Client:    s.proxy.Client,
-		Logger:    s.proxy.Logger,
-		SlowStart: time.Duration(h.SlowStart),
+		Name:        h.Name,
+		Named:       h.Name != "",
+		Backends:    h.allBackends(),
+		Failover:    *cmp.Or(h.Failover, new(upstreams.Failover)),
+		FailOpen:    h.FailOpen,
+		Client:      s.proxy.Client,
+		Logger:      s.proxy.Logger,
+		Overload:    h.AdaptiveLimit,
+		MaxRequests: h.MaxRequests,
+		SlowStart:   time.Duration(h.SlowStart),
 		Rules: hosts.Rules{
 			EjectUnreachable: h.OutlierEjection == nil || *h.OutlierEjection,
 			HidesFaults:      lb.hidesFaults(),
+			LearnsLimit:      h.AdaptiveLimit != nil,
 			StreamCloseDelay: time.Duration(h.StreamCloseDelay),
 			Passive:          *cmp.Or(health.Passive, new(reverseproxy.PassiveHealthChecks)),
 			Checks:           s.probes.Checks(),
@@ -101,6 +104,9 @@ func (s *handlerState) provisionPool(ctx caddy.Context, h *Handler, lb *LoadBala
 			return fmt.Errorf("backend %q: %w", b.Name, err)
 		}
 		s.origins = append(s.origins, b.Origins()...)
+	}
+	if err := h.AdaptiveLimit.Provision(ctx); err != nil {
+		return fmt.Errorf("critical: %w", err)
 	}
 	s.pool.Policy, err = balance.Load(ctx, lb.SelectionPolicyRaw)
 	if err != nil {
@@ -187,7 +193,7 @@ func (s *handlerState) closePool(closing *sync.WaitGroup) {
 func (s *handlerState) announce(change hosts.Change) {
 	level, subject := zap.WarnLevel, "pool"
 	switch change.State {
-	case hosts.Healthy, hosts.Draining, hosts.Drained, hosts.NotReady, hosts.FailOpenEnded:
+	case hosts.Healthy, hosts.Draining, hosts.Drained, hosts.NotReady, hosts.FailOpenEnded, hosts.OverloadEnded:
 		level = zap.InfoLevel
 	}
 	fields := []zap.Field{zap.String("pool", s.pool.Name), zap.String("state", string(change.State)), zap.String("reason", change.Reason)}

@@ -19,6 +19,7 @@ import (
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/healthcheck"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/proxy"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/overload"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/retries"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
@@ -68,6 +69,12 @@ type Handler struct {
 	// How long into an outage requests wait for a backend's return, or 0 for not at all. Default: 10s for
 	// a backend that has answered before, unless try_duration is set or the error routes have a proxy
 	Hold *caddy.Duration `json:"hold,omitempty"`
+
+	// Learn how many requests each upstream can work on, and queue the rest. Default: off
+	AdaptiveLimit *overload.Policy `json:"adaptive_limit,omitempty"`
+
+	// The most requests that each upstream may have at once, unless it or its backend says otherwise. Default: no limit
+	MaxRequests int `json:"max_requests,omitempty"`
 
 	// The status for each type of the proxy's own errors, where the default will not do.
 	ErrorStatus map[outcome.Type]int `json:"error_status,omitempty"`
@@ -151,6 +158,10 @@ func (h *Handler) validate() error {
 		return errors.New("hold: expected either hold or lb_try_duration, which replaces it, not both")
 	case h.Hold != nil && *h.Hold > 0 && !lb.hidesFaults():
 		return errors.New("hold: expected either hold or lb_retries 0, which turns it off, not both")
+	case h.MaxRequests < 0:
+		return fmt.Errorf("max_requests: expected 0 or more, got %d", h.MaxRequests)
+	case h.MaxRequests > 0 && h.HealthChecks != nil && h.HealthChecks.Passive != nil && h.HealthChecks.Passive.UnhealthyRequestCount > 0:
+		return errors.New("max_requests: expected either max_requests or unhealthy_request_count, which means the same, not both")
 	case h.SlowStart < 0:
 		return errors.New("slow_start: expected a positive duration")
 	case h.ProxyStatusName != "" && proxy.CheckStatusName(h.ProxyStatusName) != nil:
@@ -161,7 +172,7 @@ func (h *Handler) validate() error {
 			return err
 		}
 	}
-	return cmp.Or(upstreams.ValidateBackends(h.allBackends()), h.Retry.Validate(), h.HealthChecks.Validate(), h.FailOpen.Validate())
+	return cmp.Or(upstreams.ValidateBackends(h.allBackends()), h.Retry.Validate(), h.HealthChecks.Validate(), h.FailOpen.Validate(), h.AdaptiveLimit.Validate())
 }
 
 func checkErrorStatus(errorType outcome.Type, status int) error {

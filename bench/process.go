@@ -22,6 +22,7 @@ type process struct {
 	address string
 	admin   string // Caddy's
 	cmd     *exec.Cmd
+	stopped sync.Once
 }
 
 var (
@@ -51,6 +52,7 @@ func start(name, address, core string, args ...string) *process {
 	defer output.Close()
 	p.cmd.Stdout, p.cmd.Stderr = output, output
 	p.cmd.Env = append(os.Environ(), "XDG_DATA_HOME="+workDir, "XDG_CONFIG_HOME="+workDir)
+	p.cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true} // so that its workers can be stopped with it
 	check(p.cmd.Start())
 	startedLock.Lock()
 	started = append(started, p)
@@ -66,8 +68,10 @@ func start(name, address, core string, args ...string) *process {
 }
 
 func (p *process) stop() {
-	_ = p.cmd.Process.Signal(syscall.SIGKILL) // it may have been stopped already
-	_ = p.cmd.Wait()
+	p.stopped.Do(func() {
+		_ = syscall.Kill(-p.cmd.Process.Pid, syscall.SIGKILL) // it may have exited
+		_ = p.cmd.Wait()
+	})
 }
 
 func stopAll() {
@@ -134,7 +138,7 @@ proxy_set_header Host $host; proxy_set_header X-Forwarded-For $proxy_add_x_forwa
 func startHAProxy(backend string) *process {
 	address := mock.FreeAddress()
 	config := writeFile("haproxy", fmt.Sprintf(`global
-	maxconn 4096
+	maxconn 9000
 	nbthread 1
 defaults
 	mode http

@@ -273,21 +273,26 @@ func (c *instance) tally(n int, headers ...string) map[string]int {
 
 // These types repeat the documented JSON, so that a renamed field fails a test.
 type poolState struct {
-	Name        string
-	FailingOpen bool `json:"failing_open"`
-	Held        int
-	Backends    []struct {
+	Name          string
+	FailingOpen   bool `json:"failing_open"`
+	Held, Refused int
+	Overloaded    bool
+	Queue         struct {
+		Length     int
+		WaitMillis int `json:"wait_ms"`
+	}
+	Backends []struct {
 		Name, State, Reason string
 		Upstreams           []upstreamState
 	}
 }
 
 type upstreamState struct {
-	Address, State, Reason string
-	Since                  time.Time
-	InFlight               int `json:"in_flight"`
-	Streams, Attempts      int
-	LastError              string `json:"last_error"`
+	Address, State, Reason   string
+	Since                    time.Time
+	InFlight                 int `json:"in_flight"`
+	Streams, Attempts, Limit int
+	LastError                string `json:"last_error"`
 }
 
 func (c *instance) pools() (pools []poolState) {

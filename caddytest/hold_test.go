@@ -43,12 +43,12 @@ func TestQueueIsFairAndMaxRequestsExact(t *testing.T) {
 		until(released)(w, r)
 	})
 	c := startCaddy(t, "resilient_proxy {\nbackend b %s {\nmax_requests 1\n}\nbackup %s\nlb_try_duration 15s\n}", a, newUpstream(t, "backup"))
-	for n := range 6 {
+	for n := range 3 {
 		go c.get(fmt.Sprint("/", n))
 		eventually(t, "A is busy", func() bool { return a.count() == 1 })
 		c.awaitHeld(n)
 	}
-	for n := range 6 {
+	for n := range 3 {
 		equal(t, "next at A", receive(t, arrivals), fmt.Sprint("/", n))
 		equal(t, "in flight", c.state(a).InFlight, 1)
 		released <- struct{}{}

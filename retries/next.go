@@ -73,7 +73,7 @@ func (r *Run) next(ctx context.Context, a *Attempt) *Attempt {
 		return nil
 	}
 	if result.delivered {
-		r.selection.EndRace()
+		r.selection.NoteDelivered()
 	}
 	r.hungUp = r.hungUp || a.Err != nil && a.Err.HungUp()
 	decision := r.Policy.decide(r.progress, result)

@@ -103,7 +103,9 @@ func (s *Selection) pickUnreachable(g *members.Group, list []*members.Member, no
 func (s *Selection) unusable(m *members.Member, now time.Time) bool {
 	switch _, tried := s.tried[m.Host]; {
 	case tried, s.raced && m.Host.Stalls >= maxStalls, s.held && m.Host.Down != nil:
-	case m.Full():
+	case s.delivered && m.Host.Limit.Full():
+		s.sawOverloaded = true
+	case m.AtMaxRequests(), m.Host.Limit.Full() && (m.Host.Limit.Proven() || now.Before(s.untilIfFull())):
 		s.sawFull, m.Host.Wanted = true, true
 	case len(s.tried) > 0 && s.mayProtect() && m.Record.Overloaded(now):
 		s.sawOverloaded = true

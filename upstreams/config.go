@@ -15,6 +15,7 @@ import (
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/discovery"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/overload"
 )
 
 // DefaultBackend is the name of the backend that the top-level upstreams form.
@@ -114,6 +115,9 @@ type Config struct {
 	Client   *transport.Client
 	Breaker  reverseproxy.CircuitBreaker
 	Logger   *zap.Logger
+
+	Overload    *overload.Policy // nil without adaptive_limit
+	MaxRequests int
 
 	SlowStart time.Duration
 	// Hold is how long into an outage requests wait. AlwaysHold is true if the operator has set it.

@@ -59,6 +59,9 @@ func (s *Selection) take(m *members.Member, set *memberSet, level int, now time.
 		p.shared.lastSafe = now
 	}
 	l.Attempt = h.Begin(s.route, set, now)
+	if s.identified {
+		l.Share = set.lanes[0].Begin(s.client)
+	}
 	l.Await(s.Owner)
 	if s.held && set.Outage.Pacing() {
 		l.Paced = true
@@ -75,8 +78,9 @@ func (s *Selection) Rival(l *Lease, maxDelay time.Duration) *Lease {
 	return s.rival(l, maxDelay)
 }
 
-// EndRace says that a connect has worked, so the request need no longer avoid upstreams where many have been slow.
-func (s *Selection) EndRace() { s.raced = false }
+// NoteDelivered says that an upstream has had the request. So it waits for no
+// learned limit, and need no longer avoid upstreams where many connects have been slow.
+func (s *Selection) NoteDelivered() { s.delivered, s.raced = true, false }
 
 // Race is Rival, for a request whose latest connect, to stalled, is slow.
 func (s *Selection) Race(l, stalled *Lease) *Lease {

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/admission"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/discovery"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/members"
@@ -27,6 +28,8 @@ type memberSet struct {
 	backend *backend
 	timer   *time.Timer // for its next lookup
 	usedAt  time.Time
+	// A retry cannot use every member, so it must not stand in the way of a first attempt.
+	lanes [2]admission.Lane
 }
 
 func (p *Pool) newMemberSet(b *backend, e discovery.Expansion, snapshot hosts.Snapshot) *memberSet {

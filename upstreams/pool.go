@@ -21,14 +21,15 @@ type Pool struct {
 	// Hosts is shared with the pool's predecessors and successors. Its lock guards all that can change here.
 	Hosts *hosts.Registry
 
-	shared     *sharedState
-	backends   []*backend
-	priorities [][]*backend          // lowest first, without those of weight 0
-	selector   reverseproxy.Selector // another module's, or nil
-	perRequest bool                  // some backend's upstreams depend on the request
-	hasPlugins bool
-	discovers  bool
-	wake       [2]chan struct{} // for each Check
+	shared         *sharedState
+	backends       []*backend
+	priorities     [][]*backend          // lowest first, without those of weight 0
+	selector       reverseproxy.Selector // another module's, or nil
+	perRequest     bool                  // some backend's upstreams depend on the request
+	hasPlugins     bool
+	discovers      bool
+	hasMaxRequests bool             // as far as the config shows
+	wake           [2]chan struct{} // for each Check
 
 	stop              context.CancelFunc // ends the background lookups; nil unless active
 	activated, closed bool
@@ -80,8 +81,9 @@ func NewPool(config Config, predecessor *Pool, snapshot hosts.Snapshot) *Pool {
 		b.source = members.Source{
 			Spec: &b.spec, Registry: p.Hosts, Checks: p.Checks, Policy: p.Policy, FailOpen: p.FailOpen,
 			Queue: &p.shared.queue, Hold: p.Hold, CanPing: p.Ping != nil,
-			TopLevel: b.Implicit, Limit: cmp.Or(b.MaxRequests, p.Passive.UnhealthyRequestCount), FirstRank: rank,
+			TopLevel: b.Implicit, Limit: cmp.Or(b.MaxRequests, p.MaxRequests, p.Passive.UnhealthyRequestCount), FirstRank: rank,
 		}
+		p.hasMaxRequests = p.hasMaxRequests || b.source.Limit > 0 || slices.ContainsFunc(b.Upstreams, func(u *reverseproxy.Upstream) bool { return u.MaxRequests > 0 })
 		rank += len(b.spec.Static)
 		p.backends = append(p.backends, b)
 		p.hasPlugins, p.perRequest, p.discovers = p.hasPlugins || b.spec.HasPlugin, p.perRequest || b.spec.PerRequest(), p.discovers || b.spec.Dynamic()
@@ -188,19 +190,18 @@ func (p *Pool) wakeChecks() {
 
 // HostsChanged implements hosts.Observer.
 func (s *sharedState) HostsChanged() {
-	s.queue.Dispatch(func(admission.Reason) bool { return false })
+	s.queue.Review()
 	if p := s.current; !p.closed && (p.FailOpen != nil || s.failingOpen) {
 		p.announceFailingOpen()
 	}
 }
 
-// HostFreed implements hosts.Observer. One free slot serves one waiter.
+// HostFreed implements hosts.Observer. Requests that were held for a restart come first.
 func (s *sharedState) HostFreed(h *hosts.Host) {
 	load := h.Load
-	s.queue.Dispatch(func(reason admission.Reason) bool {
-		h.Wanted = true // by those further back, for all we know
-		return h.Load > load || reason == admission.AskPlugin
-	})
+	s.queue.Dispatch(func(reason admission.Reason) bool { return h.Load > load || reason == admission.AskPlugin })
+	s.queue.Fill()
+	h.Wanted = s.queue.Len() > 0 // by those further back, for all we know
 }
 
 // HostResumed implements hosts.Observer.

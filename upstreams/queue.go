@@ -32,19 +32,23 @@ func (s *Selection) acquire(ctx context.Context, now, until time.Time, onWait fu
 	defer registry.Unlock()
 	s.mayWait = now.Before(until)
 	reason, poll := s.poll(now)
-	if s.Owner != nil && !s.asked && admission.Waits(reason, now, until) {
-		s.unlocked(func() { s.fallsBack = !s.pool.AlwaysHold && s.Owner.HasFallback() })
+	patience := admission.Patience{Arrival: s.arrival, Until: until, UntilIfFull: s.untilIfFull()}
+	if s.Owner != nil && !s.asked && patience.Waits(reason, now) {
+		s.unlocked(func() {
+			s.fallsBack = !s.pool.AlwaysHold && s.Owner.HasFallback()
+			s.identify()
+		})
 		s.asked = true
 		now = time.Now()
 		reason, poll = s.poll(now)
 	}
-	if admission.Waits(reason, now, until) {
-		if queue.Len() >= admission.MaxWaiters {
-			return nil, outcome.Refusal(outcome.ConnectionLimit, "too many requests are waiting for an upstream")
-		}
-		queue.Wait(ctx, s, reason, poll, until, onWait)
+	if patience.Waits(reason, now) {
+		hadRoom := queue.Wait(ctx, s, patience, reason, poll, onWait)
 		if ctx.Err() != nil {
 			return s.lease, outcome.Interrupted(ctx)
+		}
+		if !hadRoom && s.lease == nil {
+			return nil, outcome.Refusal(outcome.ConnectionLimit, "too many requests are waiting for an upstream")
 		}
 	}
 	if s.lease == nil {
@@ -53,8 +57,25 @@ func (s *Selection) acquire(ctx context.Context, now, until time.Time, onWait fu
 	return s.lease, nil
 }
 
-// Arrival implements admission.Request.
-func (s *Selection) Arrival() time.Time { return s.arrival }
+// untilIfFull is when the request's wait under adaptive_limit ends. A repeat has none.
+func (s *Selection) untilIfFull() time.Time {
+	if s.delivered {
+		return time.Time{}
+	}
+	return s.arrival.Add(s.pool.Overload.Wait())
+}
+
+// identify finds out whom the request counts for. The lock must not be held.
+func (s *Selection) identify() {
+	if !s.identified {
+		s.client, s.identified = s.pool.Overload.ClientOf(s.request.Request), true
+	}
+}
+
+// Lane implements admission.Request.
+func (s *Selection) Lane() (*admission.Lane, admission.Client) {
+	return &s.miss.set.lanes[min(len(s.tried), 1)], s.client
+}
 
 // Poll implements admission.Request.
 func (s *Selection) Poll() (admission.Reason, time.Duration) { return s.poll(time.Now()) }

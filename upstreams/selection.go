@@ -57,11 +57,15 @@ type Selection struct {
 	balance   balance.Request
 	retryable bool
 
+	client     admission.Client
+	identified bool
+
 	sets  []*memberSet         // by backend, if any depends on the request
 	tried map[*hosts.Host]bool // true if it failed the request
 
 	hold
 	first     Lease
+	delivered bool
 	raced     bool // it has met a slow connect
 	downTried int  // upstreams that were already known to be down
 
@@ -83,6 +87,9 @@ func (s *Selection) Start(p *Pool, r *http.Request, retryable bool, seed uint64,
 	s.route = outlier.RouteKey(r.Method, r.URL.Path)
 	s.balance.Seed(seed)
 	s.balance.Read(p.Policy, r)
+	if p.hasMaxRequests || p.Hosts.Limited.Load() > 0 {
+		s.identify()
+	}
 }
 
 // SetRescuable says that the request would go to another upstream too, were it stuck.
@@ -278,7 +285,7 @@ func (m miss) err() *outcome.Error {
 	case set == nil:
 		return outcome.Refusal(outcome.DestinationUnavailable, "no upstreams available: the circuit breaker is open")
 	case m.reason == admission.Full:
-		return outcome.Refusal(outcome.ConnectionLimit, "no upstreams available: all are at max_requests")
+		return outcome.Refusal(outcome.ConnectionLimit, "no upstreams available: all have as many requests as they may")
 	case set.Invalid != "":
 		return outcome.Refusal(outcome.DestinationNotFound, "backend "+set.backend.Name+" is invalid: "+set.Invalid)
 	case set.BadAddress && len(set.Members) == 0:

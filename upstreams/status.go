@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/failopen"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/admission"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 )
 
@@ -22,7 +23,16 @@ type PoolStatus struct {
 	Ready       bool            `json:"ready"`
 	FailingOpen bool            `json:"failing_open"`
 	Held        int             `json:"held"`
+	Overloaded  bool            `json:"overloaded"`
+	Queue       QueueStatus     `json:"queue"`
 	Backends    []BackendStatus `json:"backends"`
+}
+
+// QueueStatus describes the held requests that wait for a place on a full upstream.
+type QueueStatus struct {
+	Length int `json:"length"`
+	// WaitMillis is how long the oldest has waited.
+	WaitMillis int64 `json:"wait_ms"`
 }
 
 // BackendStatus is a backend's state at one moment.
@@ -43,6 +53,8 @@ func (p *Pool) Status() PoolStatus {
 	now := time.Now()
 	p.expirePluginAnswers(now)
 	status.FailingOpen, status.Held = p.isFailingOpen(), p.shared.queue.Len()
+	status.Overloaded = p.Hosts.Overloaded
+	status.Queue = QueueStatus{p.shared.queue.Count(admission.Full), p.shared.queue.LongestWait(now).Milliseconds()}
 	for _, b := range p.backends {
 		state, reason := p.backendState(b)
 		status.Backends = append(status.Backends, BackendStatus{

@@ -109,7 +109,7 @@ func TestSlowConnectsRuleAPeerOutOnlyUntilTheRaceEnds(t *testing.T) {
 	s.Untry(slow)
 	slow.Host.Stalls = maxStalls
 	during := next()
-	s.EndRace()
+	s.NoteDelivered()
 	if after := next(); during != nil || after == nil {
 		t.Errorf("got %v during the race, and %v after it", during, after)
 	}

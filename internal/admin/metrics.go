@@ -20,6 +20,7 @@ var (
 	latencyDesc     = describe("latency_seconds", "Time from the end of a request to its response header.", "pool", "upstream")
 	inFlightDesc    = describe("in_flight", "Requests that an upstream has now.", "pool", "upstream")
 	streamsDesc     = describe("streams", "Upgraded connections that an upstream has now.", "pool", "upstream")
+	limitDesc       = describe("limit", "The requests that an upstream has been learned to work on at once, or 0 for no limit.", "pool", "upstream")
 	stateDesc       = describe("upstream_state", "1 for the state that an upstream is in, 0 for the others.", "pool", "upstream", "state")
 	requestsDesc    = describe("requests_total", "Requests from clients.", "pool")
 	retriesDesc     = describe("retries_total", "Attempts after a request's first, by what called for them.", "pool", "cause")
@@ -27,6 +28,10 @@ var (
 	hedgesDesc      = describe("hedges_total", "Hedges sent.", "pool")
 	hedgesWonDesc   = describe("hedges_won_total", "Hedges whose response was the one used.", "pool")
 	heldDesc        = describe("held_requests", "Requests that are waiting for an upstream.", "pool")
+	queueDesc       = describe("queue_length", "Held requests that are waiting for a place on a full upstream.", "pool")
+	queueWaitDesc   = describe("queue_wait_seconds", "How long the oldest of those has waited.", "pool")
+	refusedDesc     = describe("refused_total", "Requests that were refused with connection_limit_reached.", "pool")
+	overloadedDesc  = describe("overloaded", "1 from the start of an overload to its end.", "pool")
 	failingOpenDesc = describe("failing_open", "1 while upstreams that fail their checks get traffic.", "pool")
 	readyDesc       = describe("ready", "1 while the pool has an upstream for a new request.", "pool")
 	recordedDesc    = describe("recorded_bytes", "Memory that bodies take for replays, in all pools.")
@@ -55,6 +60,10 @@ func (Metrics) Collect(ch chan<- prometheus.Metric) {
 		out.counter(hedgesDesc, s.Hedges, s.Name)
 		out.counter(hedgesWonDesc, s.HedgesWon, s.Name)
 		out.gauge(heldDesc, s.Held, s.Name)
+		out.gauge(queueDesc, s.Queue.Length, s.Name)
+		out.send(prometheus.NewConstMetric(queueWaitDesc, prometheus.GaugeValue, float64(s.Queue.WaitMillis)/1e3, s.Name))
+		out.counter(refusedDesc, s.Refused, s.Name)
+		out.flag(overloadedDesc, s.Overloaded, s.Name)
 		out.flag(failingOpenDesc, s.FailingOpen, s.Name)
 		out.flag(readyDesc, s.Ready, s.Name)
 		for u := range s.Upstreams {
@@ -82,6 +91,7 @@ func (out samples) upstream(pool string, u hosts.Status) {
 	out.counters(attemptsDesc, u.Outcomes, pool, u.Address)
 	out.gauge(inFlightDesc, u.InFlight, pool, u.Address)
 	out.gauge(streamsDesc, u.Streams, pool, u.Address)
+	out.gauge(limitDesc, u.Limit, pool, u.Address)
 	for _, state := range hosts.States {
 		out.flag(stateDesc, state == u.State, pool, u.Address, string(state))
 	}

@@ -34,7 +34,11 @@ func printTable(w io.Writer, pools []Status, now time.Time) error {
 					reason = fmt.Sprintf("(%s ago: %s)", ago(u.LastErrorAt), u.LastError)
 				}
 				failed := fmt.Sprintf("%d of %d", sum(u.Recent.Failures), sum(u.Recent.Attempts))
-				row(p.Name, b.Name, u.Address, string(u.State), ago(u.Since), fmt.Sprint(u.InFlight), fmt.Sprint(u.Streams), failed, reason)
+				inFlight := fmt.Sprint(u.InFlight)
+				if u.Limit > 0 {
+					inFlight += fmt.Sprintf(" (limit %d)", u.Limit)
+				}
+				row(p.Name, b.Name, u.Address, string(u.State), ago(u.Since), inFlight, fmt.Sprint(u.Streams), failed, reason)
 			}
 		}
 		notes = append(notes, poolNotes(p)...)
@@ -54,6 +58,15 @@ func poolNotes(p Status) (notes []string) {
 	}
 	if p.Held > 0 {
 		notes = append(notes, fmt.Sprintf("Pool %s is holding %d requests.", p.Name, p.Held))
+	}
+	if p.Overloaded {
+		notes = append(notes, "Pool "+p.Name+" is overloaded.")
+	}
+	if q := p.Queue; q.Length > 0 {
+		notes = append(notes, fmt.Sprintf("Pool %s has %d requests in its queue, the oldest for %v.", p.Name, q.Length, time.Duration(q.WaitMillis)*time.Millisecond))
+	}
+	if p.Refused > 0 {
+		notes = append(notes, fmt.Sprintf("Pool %s has refused %d requests for being full.", p.Name, p.Refused))
 	}
 	return notes
 }

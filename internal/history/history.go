@@ -28,6 +28,7 @@ type Counts struct {
 	Requests  uint64            `json:"requests"`
 	Retries   map[string]uint64 `json:"retries"`        // by cause
 	Denied    map[string]uint64 `json:"retries_denied"` // by reason
+	Refused   uint64            `json:"refused"`        // with connection_limit_reached
 	Hedges    uint64            `json:"hedges"`
 	HedgesWon uint64            `json:"hedges_won"`
 }

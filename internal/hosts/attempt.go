@@ -4,6 +4,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/admission"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
 )
@@ -17,7 +18,11 @@ type Attempt struct {
 	// Unreached is true once it has failed to connect.
 	Unreached bool
 
+	// Share, if not nil, counts it for its client until it is reported.
+	Share *admission.Share
+
 	backend            Backend
+	place              admission.Place
 	judged             outlier.Attempt
 	reported, released bool
 
@@ -45,7 +50,7 @@ func (h *Host) Begin(route uint64, backend Backend, now time.Time) Attempt {
 		h.Ejection.Extend(now)
 		h.review(now)
 	}
-	return Attempt{Host: h, Start: now, begun: now, route: route, backend: backend, judged: h.Record.Begin(r.routes.Get(route), r.Picks, now)}
+	return Attempt{Host: h, Start: now, begun: now, route: route, backend: backend, place: h.Limit.Take(now), judged: h.Record.Begin(r.routes.Get(route), r.Picks, now)}
 }
 
 // FailsOnPeers reports whether the attempt's route has lately done nothing but fail on the other hosts.
@@ -98,6 +103,9 @@ func (a *Attempt) Report(r Report, now time.Time) (failedPassively bool) {
 	h := a.Host
 	h.registry.Lock()
 	defer h.registry.Unlock()
+	if h.registry.rules.LearnsLimit {
+		defer h.reviewLimit(now)
+	}
 	defer a.backend.Ended(a, r.Status, now)
 	result, failure := a.classify(r)
 	a.noteSilence(r.Err, now)
@@ -173,6 +181,7 @@ func (a *Attempt) end(result outlier.Result, took time.Duration, now time.Time) 
 	if !a.reported {
 		a.reported = true
 		a.endAwait()
+		a.noteLimit(result, took, now)
 		if result <= outlier.ClientError && took >= 0 || result != outlier.Excused && a.Host.Record.Outwaited(took, now) {
 			a.noteWait(took)
 		}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/admission"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/discovery"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
@@ -25,11 +26,13 @@ type Host struct {
 	Name     discovery.NameStatus
 	Record   outlier.Record
 	Ejection outlier.Ejection
+	Limit    admission.Limit
 
 	registry  *Registry
 	canonical string
 	listings  int  // by open pools
 	removed   bool // by a reload
+	limited   bool // as the registry counts it
 	streams   map[*Stream]struct{}
 
 	drain

@@ -10,6 +10,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
@@ -25,7 +26,9 @@ type Rules struct {
 	// EjectUnreachable and EjectFaulty allow each cause of ejection.
 	EjectUnreachable, EjectFaulty bool
 	// HidesFaults is false under lb_retries 0.
-	HidesFaults      bool
+	HidesFaults bool
+	// LearnsLimit is true under adaptive_limit.
+	LearnsLimit      bool
 	StreamCloseDelay time.Duration
 	// Ping reports whether a host can be connected to. It is nil if only a request can tell.
 	Ping func(*Host) bool
@@ -42,6 +45,10 @@ type Registry struct {
 	Picks uint64
 	// Settled is true once the first round of readiness probes is over.
 	Settled bool
+	// Limited counts the hosts that have a learned limit. It needs no lock.
+	Limited atomic.Int32
+	// Overloaded is true from when one of those limits is proven until all have gone.
+	Overloaded bool
 
 	rules    Rules
 	observer Observer
@@ -86,6 +93,9 @@ func (r *Registry) SetRules(rules Rules, now time.Time) {
 		}
 		if cause := h.Ejection.Cause; !rules.EjectUnreachable || cause == outlier.Faulty && !rules.EjectFaulty || cause == outlier.Silent && !rules.HidesFaults {
 			h.Ejection = outlier.Ejection{}
+		}
+		if !rules.LearnsLimit {
+			h.Limit.Drop()
 		}
 		h.restate(now)
 	}

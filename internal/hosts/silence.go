@@ -8,8 +8,8 @@ import (
 )
 
 const (
-	silenceInterval = 100 * time.Millisecond
-	minRescues      = 32 // in each
+	watchInterval = 100 * time.Millisecond
+	minRescues    = 32 // in each
 	// FirstDoubt is the least silence after which a host MayBeFrozen.
 	FirstDoubt = 50 * time.Millisecond
 )
@@ -34,7 +34,7 @@ type silence struct {
 // Await has the attempt watched until it is reported. It needs the lock held, and the attempt must not move.
 func (a *Attempt) Await(request Request) {
 	h := a.Host
-	if !h.registry.rules.HidesFaults || request == nil {
+	if rules := &h.registry.rules; !rules.HidesFaults && !rules.LearnsLimit || request == nil {
 		return
 	}
 	a.request, a.older = request, h.newest
@@ -45,9 +45,9 @@ func (a *Attempt) Await(request Request) {
 	}
 	h.newest = a
 	if h.watchTimer == nil {
-		h.watchTimer = time.AfterFunc(silenceInterval, h.watchSilence)
+		h.watchTimer = time.AfterFunc(watchInterval, h.watch)
 	} else if !h.watched {
-		h.watchTimer.Reset(silenceInterval)
+		h.watchTimer.Reset(watchInterval)
 	}
 	h.watched = true
 }
@@ -119,14 +119,24 @@ func (a *Attempt) noteSilence(err *outcome.Error, now time.Time) {
 	}
 }
 
-func (h *Host) watchSilence() {
+func (h *Host) watch() {
 	h.registry.Lock()
 	defer h.registry.Unlock()
 	now := time.Now()
-	h.watched = h.oldest != nil
-	if h.watched {
-		h.watchTimer.Reset(silenceInterval)
+	if h.registry.rules.LearnsLimit {
+		h.expirePlaces(now)
 	}
+	h.reviewLimit(now)
+	h.watched = h.oldest != nil || h.limited
+	if h.watched {
+		h.watchTimer.Reset(watchInterval)
+	}
+	if h.registry.rules.HidesFaults {
+		h.watchSilence(now)
+	}
+}
+
+func (h *Host) watchSilence(now time.Time) {
 	h.noteLongWaits(now)
 	silent := h.hasOverdue(outlier.OverdueRequests, outlier.MinPatience, now)
 	if silent && h.registry.rules.EjectUnreachable && !h.Ejection.Cause.Down() {
@@ -144,7 +154,8 @@ func (h *Host) watchSilence() {
 
 // MayBeFrozen reports whether the host will be ejected as not answering, unless it answers soon.
 func (h *Host) MayBeFrozen(now time.Time) bool {
-	return h.oldest != nil && h.registry.rules.EjectUnreachable && h.Ejection.Cause == outlier.None && h.hasOverdue(outlier.OverdueRequests, FirstDoubt, now)
+	rules := &h.registry.rules
+	return h.oldest != nil && rules.HidesFaults && rules.EjectUnreachable && h.Ejection.Cause == outlier.None && h.hasOverdue(outlier.OverdueRequests, FirstDoubt, now)
 }
 
 // Stalled reports whether even one request is overdue here.

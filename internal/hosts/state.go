@@ -9,7 +9,7 @@ import (
 
 const keptChanges = 10
 
-// State is an upstream's state, or, for the last three, news of its pool.
+// State is an upstream's state, or, for the last five, news of its pool.
 type State string
 
 // The states. Each is also the name of the event that announces it.
@@ -23,6 +23,8 @@ const (
 
 	FailingOpen   State = "failing_open"
 	FailOpenEnded State = "fail_open_ended"
+	Overloaded    State = "overloaded"
+	OverloadEnded State = "overload_ended"
 	LookupFailed  State = "lookup_failed"
 )
 
@@ -121,6 +123,7 @@ type Status struct {
 	stateHistory
 	Work
 	MaxRequests int `json:"max_requests,omitempty"`
+	Limit       int `json:"limit,omitempty"`
 	Stats
 	Recent Recent `json:"recent"`
 }
@@ -137,7 +140,7 @@ func (h *Host) State() State { return h.shown.State }
 
 // Status reports the host's state. Those that requests name share one address and one set of counters.
 func (h *Host) Status(now time.Time) Status {
-	s := Status{Address: h.Address, stateHistory: h.shown, Work: h.Work(), Stats: h.stats.snapshot(), Recent: h.stats.recent(now)}
+	s := Status{Address: h.Address, stateHistory: h.shown, Work: h.Work(), Limit: h.Limit.Size(), Stats: h.stats.snapshot(), Recent: h.stats.recent(now)}
 	s.Changes = slices.Clone(s.Changes)
 	if h.PerRequest {
 		s.Address, s.stateHistory = "(per request)", stateHistory{State: Healthy, Since: s.Since}

@@ -13,8 +13,11 @@ type Member struct {
 	MaxRequests int
 }
 
-// Full reports whether it is at max_requests.
-func (m *Member) Full() bool { return m.MaxRequests > 0 && m.Host.Load >= m.MaxRequests }
+// Full reports whether it is at max_requests, or at its learned limit.
+func (m *Member) Full() bool { return m.AtMaxRequests() || m.Host.Limit.Full() }
+
+// AtMaxRequests reports whether it is at the operator's limit.
+func (m *Member) AtMaxRequests() bool { return m.MaxRequests > 0 && m.Host.Load >= m.MaxRequests }
 
 // Group is the members of one SRV priority, or all of them.
 type Group struct {

@@ -192,6 +192,9 @@ func (r *Route) quantile(q float64, except *Record, least int) time.Duration {
 	return times[int(q*float64(len(times)))]
 }
 
+// Median is the time of its recent successes, or 0.
+func (r *Route) Median() time.Duration { return r.quantile(0.5, nil, 1) }
+
 // lastFailed reports whether the upstream's latest result on the route was a failure.
 func (r *Route) lastFailed(upstream *Record) bool {
 	for back := range min(r.count, recentResults) {

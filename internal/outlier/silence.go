@@ -36,7 +36,7 @@ func (r *Route) Quick() bool {
 
 // Overdue reports whether the route is quick, and that is far longer than it takes, and no less than least.
 func (r *Route) Overdue(waited, least time.Duration) bool {
-	return waited >= least && r.Quick() && waited >= 10*r.quantile(0.5, nil, 1)
+	return waited >= least && r.Quick() && waited >= 10*r.Median()
 }
 
 // Outwaited reports whether a request that has waited so long shows its route to be slow: the upstream was answering others meanwhile.

@@ -91,7 +91,7 @@ func (r *Record) slowness(now time.Time) float64 {
 
 // GaveUpOn reports whether an abandoned attempt had waited far longer than its route takes, so that it counts as a failure.
 func (r *Route) GaveUpOn(waited time.Duration, overtaken bool) bool {
-	usual := r.quantile(0.5, nil, 1)
+	usual := r.Median()
 	if overtaken {
 		return waited > 3*usual
 	}

@@ -3,12 +3,14 @@ package proxy
 import (
 	"math/rand/v2"
 	"net/http"
+	"strconv"
 	"sync"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/history"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/placeholders"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/replay"
@@ -21,6 +23,9 @@ const (
 
 	// A client that is still uploading completes a read well within this.
 	stalledUpload = 10 * time.Millisecond
+
+	// In seconds. Each refusal draws its own, so that clients do not all return at once.
+	maxRetryAfter = 5
 
 	maxRecycledFields = 64 // a map never shrinks
 )
@@ -73,6 +78,7 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 	start := time.Now()
 	if earlier := x.placeholders.Start(r, start); earlier != nil && earlier.SetProxyStatus { // we are its fallback
 		delete(w.Header(), "Proxy-Status")
+		delete(w.Header(), "Retry-After")
 	}
 	if failure == nil {
 		x.final, failure = run.Do(r.Context(), start)
@@ -149,10 +155,16 @@ func (x *exchange) fail(failure *outcome.Error, upstream http.Header) error {
 		x.w.WriteHeader(statusClientClosed)
 		return nil
 	}
+	if failure.Type == outcome.ConnectionLimit {
+		x.History.Count(func(c *history.Counts) { c.Refused++ })
+	}
 	// A fallback's response is no error of ours, and reverse_proxy would not remove the header.
 	if !x.errorRoutesHave("reverse_proxy") {
 		x.w.Header().Set("Proxy-Status", proxyStatus(x.Stock.ProxyStatusName, failure.Type, upstream))
 		x.placeholders.SetProxyStatus = true
+		if failure.Type == outcome.ConnectionLimit {
+			x.w.Header().Set("Retry-After", strconv.Itoa(1+rand.IntN(maxRetryAfter)))
+		}
 	}
 	return caddyhttp.Error(failure.Status(x.ErrorStatus), failure) // a status inside the error, such as request_body's 413, stands
 }

@@ -5,6 +5,8 @@ import (
 	"math"
 	"math/rand/v2"
 	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/mock"
 )
 
 // draw is one site, its traffic and its fault. A seed fixes all of it.
@@ -23,6 +25,11 @@ type draw struct {
 	abuse     string
 	fault     fault
 	requests  []request
+
+	learnsLimit bool
+	proxies     int           // that share the upstreams, if more than one
+	quantum     time.Duration // if not 0, the workers are cores, and requests take turns on them
+	retries     int           // that a client makes when its request fails
 }
 
 type route struct {
@@ -52,6 +59,7 @@ type request struct {
 	effect       string
 	work, idle   time.Duration // in a worker; then before the header of a poll, or after that of a stream
 	patience     time.Duration
+	from         string // its client's address
 }
 
 func oneOf[T any](random *rand.Rand, choices ...T) T { return choices[random.IntN(len(choices))] }
@@ -135,13 +143,6 @@ func (d *draw) drawInterruption(random *rand.Rand) {
 	d.fault = f
 }
 
-// arrivals calls add at random times, so many a second on average.
-func arrivals(random *rand.Rand, rate float64, from, to time.Duration, add func(at time.Duration)) {
-	for at := from + seconds(random.ExpFloat64()/rate); at < to; at += 1 + seconds(random.ExpFloat64()/rate) {
-		add(at)
-	}
-}
-
 func (d *draw) drawRequests(random *rand.Rand) {
 	var shares float64
 	for _, r := range d.routes {
@@ -151,7 +152,7 @@ func (d *draw) drawRequests(random *rand.Rand) {
 		r.id = len(d.requests)
 		d.requests = append(d.requests, r)
 	}
-	arrivals(random, d.rate, 0, d.length, func(at time.Duration) {
+	mock.Arrivals(random, d.rate, 0, d.length, func(at time.Duration) {
 		n := 0
 		for left := random.Float64() * shares; left > d.routes[n].share && n < len(d.routes)-1; n++ {
 			left -= d.routes[n].share
@@ -161,7 +162,7 @@ func (d *draw) drawRequests(random *rand.Rand) {
 	if d.abuse != "" {
 		// It uses a route of its own, or one bad id of a route that others use.
 		path, method := oneOf(random, "/broken", "/itema/666"), oneOf(random, "GET", "GET", "POST")
-		arrivals(random, d.rate*oneOf(random, 0.1, 0.5), d.length/4, d.length, func(at time.Duration) {
+		mock.Arrivals(random, d.rate*oneOf(random, 0.1, 0.5), d.length/4, d.length, func(at time.Duration) {
 			r := request{at: at, method: method, path: path, route: -1, effect: d.abuse, work: time.Millisecond, patience: time.Minute}
 			switch d.abuse {
 			case "404":

@@ -19,6 +19,8 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/healthcheck"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/balance"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/history"
@@ -27,6 +29,7 @@ import (
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/overload"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/retries"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
@@ -38,7 +41,7 @@ type run struct {
 	replica uint64 // varies the proxy's and the network's randomness, and not the traffic
 	start   time.Time
 
-	pool    *upstreams.Pool
+	pools   []*upstreams.Pool // one for each proxy
 	policy  *retries.Policy
 	history *history.History
 	servers map[string]*upstream
@@ -60,6 +63,7 @@ type client struct {
 	lost, served bool
 	refused      bool // by one upstream, so another may serve
 	took         time.Duration
+	endedAt      time.Duration
 
 	trips  int           // under way
 	idleAt time.Time     // when there last came to be none
@@ -85,6 +89,9 @@ func (c *client) finish() {
 		time.AfterFunc(outlier.MinPatience, func() { c.again(1 << 14) }) // it freezes its upstream, so we would rescue it
 	}
 	c.do(0)
+	for try := 0; try < c.run.retries && !c.served; try++ {
+		c.do(uint64(1 + try))
+	}
 	if !c.run.asStock {
 		return
 	}
@@ -123,8 +130,9 @@ func (c *client) do(try uint64) {
 	defer cancel()
 	leave, start := time.AfterFunc(c.patience, cancel), time.Now()
 	c.random = rand.New(rand.NewPCG(c.run.seed<<8|c.run.replica, uint64(c.id)<<16|try))
-	c.http = &http.Request{Method: c.method, URL: &url.URL{Path: c.path}}
-	attempts := retries.Run{Policy: c.run.policy, History: c.run.history, Pool: c.run.pool, Sender: c, Request: c.http, Seed: c.random.Uint64()}
+	vars := context.WithValue(ctx, caddyhttp.VarsCtxKey, map[string]any{caddyhttp.ClientIPVarKey: c.from})
+	c.http = (&http.Request{Method: c.method, URL: &url.URL{Path: c.path}}).WithContext(vars)
+	attempts := retries.Run{Policy: c.run.policy, History: c.run.history, Pool: c.run.pools[c.id%len(c.run.pools)], Sender: c, Request: c.http, Seed: c.random.Uint64()}
 	defer attempts.Close()
 	c.idleAt = start
 	a, err := attempts.Do(ctx, start)
@@ -136,6 +144,7 @@ func (c *client) do(try uint64) {
 	leave.Stop()
 	c.countTrip(0)
 	c.served, c.took = a != nil && a.Response.StatusCode == http.StatusOK && !isCut(a.Response), time.Since(start)
+	c.endedAt = time.Since(c.run.start)
 	if c.served && c.streams() {
 		time.Sleep(c.idle)
 	}
@@ -155,10 +164,11 @@ func simulate(t *testing.T, d *draw, asStock bool, replica uint64) *run {
 	r := &run{draw: d, asStock: asStock, replica: replica, servers: make(map[string]*upstream), clients: make([]client, len(d.requests))}
 	synctest.Test(t, func(t *testing.T) {
 		r.start = time.Now()
-		r.provision(t)
-		defer r.pool.Close(new(sync.WaitGroup))
+		for range max(d.proxies, 1) {
+			defer r.provision(t).Close(new(sync.WaitGroup))
+		}
 		if d.checks == "active" {
-			go healthcheck.Run(t.Context(), t.Context(), r.pool, hosts.Liveness, 2*time.Second, time.Second, r.probe)
+			go healthcheck.Run(t.Context(), t.Context(), r.pools[0], hosts.Liveness, 2*time.Second, time.Second, r.probe)
 		}
 		time.AfterFunc(d.fault.from+1, r.beginFault)
 		for i := range d.requests {
@@ -196,7 +206,7 @@ func (r *run) probe(h *hosts.Host) hosts.Result {
 	return result
 }
 
-func (r *run) provision(t *testing.T) {
+func (r *run) provision(t *testing.T) *upstreams.Pool {
 	backend := &upstreams.Backend{Name: upstreams.DefaultBackend, Implicit: true}
 	for i := range r.upstreams {
 		address := fmt.Sprint("127.0.0.1:", i+1) // never dialled
@@ -209,6 +219,9 @@ func (r *run) provision(t *testing.T) {
 	config.EjectUnreachable, config.EjectFaulty = !r.asStock, !r.asStock
 	if !r.asStock {
 		config.HidesFaults, config.Hold = true, outage.DefaultHold
+	}
+	if r.learnsLimit && !r.asStock {
+		config.LearnsLimit, config.Overload = true, new(overload.Policy)
 	}
 	switch r.checks {
 	case "passive":
@@ -228,6 +241,8 @@ func (r *run) provision(t *testing.T) {
 	if err = errors.Join(err, backend.Provision(ctx, config.Client), r.policy.Provision()); err != nil {
 		t.Fatal(err)
 	}
-	r.pool = upstreams.NewPool(config, nil, nil)
-	r.pool.Activate()
+	pool := upstreams.NewPool(config, nil, nil)
+	pool.Activate()
+	r.pools = append(r.pools, pool)
+	return pool
 }

@@ -20,6 +20,7 @@ import (
 
 var (
 	firstSeed = flag.Uint64("seed", 0, "the first draw's seed")
+	limited   = flag.Bool("limit", false, "turn adaptive_limit on")
 	draws     = flag.Uint64("draws", 40, "how many draws to run")
 )
 
@@ -171,7 +172,9 @@ func TestNeverWorseThanStock(t *testing.T) {
 			t.Run("", func(t *testing.T) {
 				t.Parallel()
 				for n := next.Add(1); n <= *draws; n = next.Add(1) {
-					c := judge(t, newDraw(*firstSeed+n-1, true))
+					d := newDraw(*firstSeed+n-1, true)
+					d.learnsLimit = *limited
+					c := judge(t, d)
 					mu.Lock()
 					calls = append(calls, c)
 					mu.Unlock()
@@ -200,7 +203,7 @@ func TestLargeOutageFailsPromptly(t *testing.T) {
 
 // In these draws the pool is busy, and a backlog or repeats could overload it.
 func TestRecoveryDoesNotSwampABusyPool(t *testing.T) {
-	for _, seed := range []uint64{401160, 402285, 403100, 408262, 500463, 501903, 502307} {
+	for _, seed := range []uint64{401160, 402285, 403100, 408262, 500463, 501903, 502307, 602435, 605637, 605846, 609036, 609406, 609644} {
 		if c := judge(t, newDraw(seed, true)); c.closeness > 1 {
 			t.Error(c.text)
 		}

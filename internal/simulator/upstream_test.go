@@ -1,6 +1,7 @@
 package simulator
 
 import (
+	"cmp"
 	"container/list"
 	"context"
 	"crypto/tls"
@@ -123,7 +124,8 @@ func (u *upstream) startWork() {
 	for u.queue.Len() > 0 && (u.workers == 0 || u.working < u.workers) {
 		j := u.queue.Remove(u.queue.Front()).(*job)
 		u.working++
-		j.endsAt = time.Now().Add(j.work + time.Duration(j.request.id))
+		turn := min(j.work, cmp.Or(u.quantum, j.work))
+		j.work, j.endsAt = j.work-turn, time.Now().Add(turn+time.Duration(j.request.id))
 		if u.effect() == "freeze" {
 			j.endsAt = j.endsAt.Add(u.fault.to - time.Since(u.start))
 		}
@@ -134,6 +136,10 @@ func (u *upstream) startWork() {
 				u.downUntil = time.Since(u.start) + restartTime
 				u.crashes++
 				u.die()
+			} else if u.jobs[j] && j.work > 0 {
+				u.working--
+				j.place, j.timer = u.queue.PushBack(j), nil
+				u.startWork()
 			} else if u.jobs[j] {
 				u.finish(j)
 			}
@@ -251,7 +257,7 @@ func (t *trip) once(ctx context.Context, gate func() bool) (*http.Response, *out
 	if t.jobs[j] && t.notices {
 		t.finish(j)
 	}
-	t.client.lost = t.client.lost || j.lost || j.effect == "reset" && j.work > time.Second
+	t.client.lost = t.client.lost || j.lost || j.effect == "reset" && j.request.work > time.Second
 	lost := j.lost || j.effect == "reset"
 	t.hungUp = t.hungUp || j.lost
 	t.mu.Unlock()

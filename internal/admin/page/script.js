@@ -83,7 +83,7 @@ function why(pool, u) {
 function upstreamRow(pool, u) {
 	const t = trends([u]);
 	const trend = ([values, label], className) => el("div", "trend", chart(values, className), label);
-	const load = u.in_flight + (u.max_requests ? " / " + u.max_requests : "");
+	const load = u.in_flight + (u.max_requests ? " / " + u.max_requests : "") + (u.limit ? " (limit " + u.limit + ")" : "");
 	const cells = [u.address, badge(u.state, words(u.state)), age(u.since), load, u.streams,
 		trend(t.traffic, "calm"), trend(t.errors, "bad"), trend(t.latency, "warn"), why(pool, u)];
 	return el("tr", "", ...cells.map(cell => el("td", "", cell)));
@@ -109,7 +109,8 @@ function poolCard(pool, wanted) {
 	const headings = ["Upstream", "State", "For", "In flight", "Streams", "Traffic", "Failures", "Latency", "Why"];
 	return el("section", "",
 		el("div", "title", el("h2", "", pool.name), pool.ready ? badge("healthy", "serving") : badge("bad", "cannot serve"),
-			pool.failing_open && badge("warn", "failing open"), pool.held > 0 && badge("warn", count(pool.held, "request") + " held"),
+			pool.failing_open && badge("warn", "failing open"), pool.overloaded && badge("warn", "overloaded"),
+			pool.held > 0 && badge("warn", count(pool.held, "request") + " held"),
 			el("span", "faint", totals.filter(Boolean).join(" · "))),
 		el("div", "charts", panel(t.traffic, "attempts", "calm"), panel(t.errors, "failures in 5 minutes", "bad"), panel(t.latency, "mean latency", "warn")),
 		all.length > FIRST_ROWS && el("div", "cells", ...all.map(cell)),

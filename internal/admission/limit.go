@@ -1,0 +1,281 @@
+package admission
+
+import (
+	"math"
+	"math/bits"
+	"time"
+)
+
+const (
+	// Evidence is wanted soon, and a measurement is wanted exact.
+	evidenceAnswers, measuredAnswers = 3, 8
+	minRound                         = 20 * time.Millisecond
+
+	// A cap that shows nothing grows by this much, which in a queue makes another step.
+	capGrowth    = 1.5
+	capMetWithin = 150 * time.Millisecond
+
+	// The wait inside the upstream that keeps its workers busy: this share of an answer's time, and at least this.
+	targetShare = 0.4
+	minTarget   = 50 * time.Millisecond
+
+	// No later probe cuts the limit to less than the first share. A routine one cuts it to the second, a little under the workers.
+	deepestProbe, routineProbe = 0.5, 0.65
+	// Routine probes are at least this far apart, and this many answers' time.
+	minProbeInterval = 4 * time.Second
+	probeAnswers     = 32
+
+	// The limit goes when no request has met it, or nothing has been learned, for this long.
+	limitLasts = 5 * time.Second
+
+	// So many clients in a row that gave up, with no answer between, show a backlog that is too long to measure.
+	maxGivenUp = 8
+	leastGuess = 2
+)
+
+type phase uint8
+
+const (
+	unlimited phase = iota
+	capped          // a queue is suspected, so the upstream gets no more than it has
+	probing         // the limit has been cut, to see how quick answers are with no queue
+	steady          // the limit keeps answers a little slower than that
+)
+
+// Limit learns how many requests an upstream can work on. There is none until answers show a queue.
+type Limit struct {
+	counts
+	phase  phase
+	size   float64
+	proven bool // a cut has been seen to help
+
+	round        round
+	measuredFrom uint64 // requests up to this one were sent under another size
+	rise         rise
+	cappedUntil  time.Time
+	givenUp      int
+
+	before       measurement // the probe
+	floor        measurement // with no queue
+	climbing     bool        // no answer has waited since
+	probedAt     time.Time
+	freedAtProbe uint64
+	metAt        time.Time
+	evidenceAt   time.Time
+}
+
+// counts outlast a limit.
+type counts struct {
+	places         int
+	sent, answered uint64 // the numbers of the newest requests that have been
+	freed          uint64
+	latency        time.Duration // the last round's mean
+	usual          measurement   // the places taken and the latency, with no limit
+}
+
+type measurement struct {
+	size    float64
+	latency time.Duration
+}
+
+// add makes m a moving average, which no one round can move far.
+func (m *measurement) add(next measurement) {
+	const memory = 16
+	if m.latency == 0 {
+		*m = next
+	}
+	m.size += (min(next.size, 2*m.size) - m.size) / memory
+	m.latency += (min(next.latency, 2*m.latency) - m.latency) / memory
+}
+
+// Place is a request's place under a Limit.
+type Place struct {
+	number uint64
+	taken  bool
+}
+
+// Taken is false once it has been freed.
+func (p Place) Taken() bool { return p.taken }
+
+// Size is the limit, or 0 if there is none.
+func (l *Limit) Size() int { return int(l.size + 0.5) }
+
+// Proven reports whether there is a limit that has been seen to help. Until then it may delay a request, but not refuse it.
+func (l *Limit) Proven() bool { return l.proven }
+
+// Full reports whether there is no place.
+func (l *Limit) Full() bool { return l.phase != unlimited && l.places >= l.Size() }
+
+// Take counts a request that is about to be sent.
+func (l *Limit) Take(now time.Time) Place {
+	l.sent++
+	l.places++
+	if l.Full() {
+		l.metAt = now
+	}
+	return Place{l.sent, true}
+}
+
+// Free gives a place back, unless it has been.
+func (l *Limit) Free(p *Place) {
+	if p.taken {
+		p.taken = false
+		l.places--
+		l.freed++
+	}
+}
+
+// PlaceLasts is how long a request keeps its place. After that it is probably a long poll.
+func (l *Limit) PlaceLasts() time.Duration { return max(time.Second, 4*l.latency) }
+
+// NoteGivenUp takes a request whose client left after far longer than its route takes.
+func (l *Limit) NoteGivenUp(now time.Time) {
+	l.givenUp, l.evidenceAt = l.givenUp+1, now
+	enough, size := l.places/2, max(l.usual.size, leastGuess)
+	if l.phase >= probing { // those from before the cut are to be expected
+		enough, size = 3*l.Size(), max(min(l.usual.size, l.size/2), leastGuess)
+	}
+	if l.givenUp >= max(maxGivenUp, enough) {
+		l.givenUp, l.size, l.floor = 0, size, l.usual
+		l.probe(1, now)
+		l.before.latency = time.Hour // any answer is an improvement
+	}
+}
+
+// NoteAnswer takes a successful response.
+func (l *Limit) NoteAnswer(p Place, took time.Duration, now time.Time) {
+	l.givenUp = 0
+	if p.number <= l.answered {
+		return
+	}
+	l.answered, l.evidenceAt = p.number, now
+	a, r := answer{p.number, now, took, l.places, l.sent - p.number, l.freed}, &l.round
+	measures := l.phase >= probing && p.number > l.measuredFrom
+	switch {
+	case l.phase >= probing && !measures && l.proven:
+		return
+	case measures && r.first.number <= l.measuredFrom:
+		*r = round{}
+	}
+	r.add(a)
+	length, freed := now.Sub(r.first.at), float64(a.freed-r.first.freed)
+	switch {
+	case length < minRound:
+		return
+	case !measures && r.answers >= evidenceAnswers && length >= r.quickest.took/8:
+		l.latency = r.mean()
+		l.weigh(now)
+	case measures && (r.answers >= measuredAnswers && freed >= l.size || length > time.Second+2*r.mean()):
+		l.latency = r.mean()
+		l.adjust(freed/float64(length), now)
+	default:
+		return
+	}
+	*r = round{}
+}
+
+// weigh follows a round of evidence. By the time that answers show a queue, it is far longer than they show.
+// So a suspicion is enough for a cap, which costs little, while the backlog has time to make more steps.
+func (l *Limit) weigh(now time.Time) {
+	steps := l.rise.steps
+	if l.phase == unlimited && steps == 0 {
+		l.usual.add(measurement{float64(l.places + 1), l.latency})
+	}
+	switch {
+	case l.phase == probing: // the backlog from before the first cut is only now showing its length
+		l.before.latency = max(l.before.latency, l.latency)
+	case !l.rise.add(l.round.quickest, l.phase == capped && l.metAt.After(l.round.first.at)):
+		if l.rise.steps < steps { // it was chance
+			l.cappedUntil = now
+		}
+	case l.rise.steps >= sureSteps:
+		l.size, l.floor = float64(l.places), l.usual
+		l.probe(1-min(l.rise.last.queued(), mostInOrder), now)
+	default:
+		l.cap(float64(l.places), now)
+	}
+}
+
+func (l *Limit) cap(size float64, now time.Time) {
+	l.phase, l.size, l.cappedUntil = capped, max(size, 1), now.Add(minRound+l.latency*3/2)
+}
+
+func (l *Limit) probe(share float64, now time.Time) {
+	l.before, l.freedAtProbe = measurement{l.size, l.latency}, l.freed
+	l.phase, l.size, l.measuredFrom, l.probedAt, l.metAt = probing, max(math.Floor(l.size*share), 1), l.sent, now, now
+}
+
+func targetWait(latency time.Duration) time.Duration {
+	return max(minTarget, time.Duration(targetShare*float64(latency)))
+}
+
+// adjust follows a round of measurement. rate is the places freed in each nanosecond of it.
+func (l *Limit) adjust(rate float64, now time.Time) {
+	if l.phase == probing {
+		l.endProbe(rate, now)
+		return
+	}
+	target, wait := targetWait(l.floor.latency), l.latency-l.floor.latency
+	// By Little's law, this many more requests make that much more wait.
+	size := l.size + rate*float64(target-wait)
+	l.climbing = l.climbing && wait < target/2
+	if l.climbing { // workers may be idle, and then the law understates it
+		size = max(size, (1+targetShare)*l.size)
+	}
+	switch {
+	case l.metAt.Before(l.round.first.at): // the load sets the pace, so there is nothing to learn
+	case wait > 2*target, wait > target/2 && l.probeIsDue(now):
+		l.probe(routineProbe, now)
+	default:
+		l.size, l.measuredFrom = min(max(size, l.floor.size), 2*l.size), l.sent
+	}
+}
+
+func (l *Limit) endProbe(rate float64, now time.Time) {
+	// In a queue, answers get quicker in proportion to the cut. Half of that will do.
+	half := (1 + l.size/l.before.size) / 2
+	helped := float64(l.latency) < half*float64(l.before.latency)
+	// That is hard to see behind a backlog. But only with no queue does the first cut also slow the pace.
+	helped = helped || !l.proven && rate > half*float64(l.round.first.freed-l.freedAtProbe)/float64(l.round.first.at.Sub(l.probedAt))
+	switch {
+	case !helped && !l.proven && now.Sub(l.probedAt) < 4*l.before.latency: // it may yet
+	case !helped && !l.proven:
+		l.rise = rise{}
+		l.cap(capGrowth*l.before.size, now)
+	case helped && l.size > 1 && l.latency > l.floor.latency+targetWait(l.floor.latency)/3:
+		l.proven = true
+		l.probe(max(float64(l.floor.latency)/float64(l.latency), deepestProbe), now)
+	default:
+		l.phase, l.proven, l.floor, l.climbing, l.measuredFrom = steady, true, measurement{l.size, l.latency}, true, l.sent
+		if !helped { // so it had no queue before the cut either
+			l.size = l.before.size
+		}
+		l.size *= 1 + targetShare
+	}
+}
+
+// probeIsDue goes by the wall clock, so that instances which share the upstream probe together. Alone, each would measure the others' queue.
+func (l *Limit) probeIsDue(now time.Time) bool {
+	interval := minProbeInterval << bits.Len64(uint64(probeAnswers*l.floor.latency/minProbeInterval))
+	due := now.Truncate(interval)
+	return due.Sub(l.probedAt) > interval/2 && now.Sub(due) < interval/4
+}
+
+// Expire lifts a cap that has had its time, and drops a limit that is no longer needed or no longer known.
+func (l *Limit) Expire(now time.Time) {
+	if l.Full() {
+		l.metAt = now
+	}
+	switch {
+	case l.phase == unlimited, l.phase == capped && now.Before(l.cappedUntil):
+	case l.phase == capped && now.Sub(l.metAt) < capMetWithin: // to lift it at once would put all that are waiting in the queue, if there is one
+		l.cap(capGrowth*l.size, now)
+	case l.phase == capped:
+		l.phase, l.size, l.rise.steps = unlimited, 0, min(l.rise.steps, suspectSteps)
+	case now.Sub(l.metAt) > limitLasts, now.Sub(l.evidenceAt) > max(limitLasts, l.PlaceLasts()):
+		l.Drop()
+	}
+}
+
+// Drop ends the limit, and forgets the evidence for it.
+func (l *Limit) Drop() { *l = Limit{counts: l.counts} }

@@ -1,0 +1,118 @@
+package simulator
+
+import (
+	"flag"
+	"fmt"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/mock"
+)
+
+var loadSeeds = flag.Uint64("loadseeds", 1, "how many seeds to run each overload and harmless load with")
+
+func drawLoad(l mock.Load, seed uint64, patience time.Duration) *draw {
+	d := &draw{seed: seed, upstreams: 1, workers: l.Workers, patience: patience, routes: []route{{}}, learnsLimit: true, quantum: l.Quantum, retries: l.Retries}
+	for id, from := range l.Requests(seed) {
+		r := request{id: id, at: from.At, method: "GET", work: from.Work, idle: from.Idle, patience: patience, from: fmt.Sprint(id % 1000)}
+		r.path, _ = from.Path()
+		if from.Floods {
+			r.from = "flood"
+		} else if from.Idle > 0 {
+			r.patience = time.Minute
+		}
+		d.requests = append(d.requests, r)
+	}
+	return d
+}
+
+func score(l mock.Load, r *run) mock.Score {
+	var replies []mock.Reply
+	for i := range r.clients {
+		c := &r.clients[i]
+		replies = append(replies, mock.Reply{
+			Request: mock.Request{At: c.at, Work: c.work, Idle: c.idle, Floods: c.from == "flood"}, Served: c.served, Took: c.took, Ended: c.endedAt,
+		})
+	}
+	return l.Score(replies)
+}
+
+// eachSeed logs the least, the median and the greatest of each of the figures that test returns.
+func eachSeed(t *testing.T, loads []mock.Load, names []string, test func(t *testing.T, l mock.Load, seed uint64) []float64) {
+	for _, l := range loads {
+		t.Run(l.Name, func(t *testing.T) {
+			t.Parallel()
+			figures := make([][]float64, len(names))
+			for seed := range *loadSeeds {
+				for i, figure := range test(t, l, *firstSeed+seed) {
+					figures[i] = append(figures[i], figure)
+				}
+			}
+			text := l.Name
+			for i, f := range figures {
+				slices.Sort(f)
+				text += fmt.Sprintf("; %s %.3f, %.3f, %.3f", names[i], f[0], f[len(f)/2], f[len(f)-1])
+			}
+			t.Log(text)
+		})
+	}
+}
+
+func TestOverloadIsSurvived(t *testing.T) {
+	layouts := map[string]func(*draw){
+		"Three proxies":   func(d *draw) { d.proxies = 3 },
+		"Three upstreams": func(d *draw) { d.upstreams, d.workers = 3, 4 },
+	}
+	loads := append(slices.Clone(mock.Overloads), mock.Spike("Among long polls", 12, 0.05, func(l *mock.Load) { l.Polls = 200 }))
+	for name := range layouts {
+		loads = append(loads, mock.Spike(name, 12, 0.05, nil))
+	}
+	eachSeed(t, loads, []string{"served", "p90 over a told limit's", "failed afterwards"}, func(t *testing.T, l mock.Load, seed uint64) []float64 {
+		d := drawLoad(l, seed, mock.Patience)
+		if layout := layouts[l.Name]; layout != nil {
+			layout(d)
+		}
+		s := score(l, simulate(t, d, false, 0))
+		// A limit that is told the workers, with a first-in, first-out queue of 1 s, adds that second to every request.
+		p90 := float64(s.SettledP90) / float64(time.Second+s.WorkP90)
+		if s.Useful < 0.9 || p90 > 0.5 || s.FailedAfter > 0 {
+			t.Errorf("seed %d: served %.3f of capacity, with %.2f of a told limit's p90, and %d failed afterwards", seed, s.Useful, p90, s.FailedAfter)
+		}
+		return []float64{s.Useful, p90, float64(s.FailedAfter)}
+	})
+}
+
+func TestOneClientsFloodLeavesTheOthersServed(t *testing.T) {
+	loads := []mock.Load{mock.Spike("12 workers", 12, 0.05, mock.AsFlood), mock.Spike("100 workers", 100, 0.2, mock.AsFlood)}
+	eachSeed(t, loads, []string{"served"}, func(t *testing.T, l mock.Load, seed uint64) []float64 {
+		served := score(l, simulate(t, drawLoad(l, seed, mock.Patience), false, 0)).OthersServed
+		if served < 0.99 {
+			t.Errorf("seed %d: %.3f of the others' requests were served", seed, served)
+		}
+		return []float64{served}
+	})
+}
+
+func TestHarmlessLoadsLoseNothing(t *testing.T) {
+	eachSeed(t, mock.HarmlessLoads, []string{"failed", "p99 over stock's"}, func(t *testing.T, l mock.Load, seed uint64) []float64 {
+		d := drawLoad(l, seed, 2*time.Minute)
+		stock, ours := score(l, simulate(t, d, true, 0)), score(l, simulate(t, d, false, 0))
+		p99 := max(float64(ours.P99)/float64(max(stock.P99, 1)), float64(ours.PollP99)/float64(max(stock.PollP99, 1)))
+		if ours.Failed > stock.Failed || p99 > 1.1 {
+			t.Errorf("seed %d: %d failed, against stock's %d, with %.2f times its p99", seed, ours.Failed, stock.Failed, p99)
+		}
+		return []float64{float64(ours.Failed), p99}
+	})
+}
+
+// A stall leaves a backlog in which every client gives up, so no answer shows it.
+func TestBacklogTooLongToMeasureIsWorkedOff(t *testing.T) {
+	l := mock.Spike("", 12, 0.05, func(l *mock.Load) { l.Calm, l.Rate = 0.9*240, 0 })
+	d := drawLoad(l, *firstSeed, mock.Patience)
+	d.fault = fault{effect: "freeze", upstreams: 1, route: -1, from: mock.CalmLength, to: mock.CalmLength + 4*time.Second}
+	stock, ours := score(l, simulate(t, d, true, 0)), score(l, simulate(t, d, false, 0))
+	if ours.Failed > stock.Failed/2 || ours.FailedAfter > 0 {
+		t.Errorf("%d failed, %d of them afterwards, against stock's %d", ours.Failed, ours.FailedAfter, stock.Failed)
+	}
+}
