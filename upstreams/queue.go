@@ -99,8 +99,8 @@ func (s *Selection) poll(now time.Time) (reason admission.Reason, again time.Dur
 	} else {
 		s.withPlugins(func() { reason = s.Try(now) })
 	}
-	if s.doubting {
-		again = doubtPoll
+	if s.doubting { // soon at first, since the policy may then choose a peer
+		again = min(max(now.Sub(s.arrival), doubtPoll/100), doubtPoll)
 	}
 	if reason == admission.Restarting { // nothing announces the end of a hold
 		again = cmp.Or(again, time.Second)

@@ -131,12 +131,12 @@ func (l *Limit) PlaceLasts() time.Duration { return max(time.Second, 4*l.latency
 // NoteGivenUp takes a request whose client left after far longer than its route takes.
 func (l *Limit) NoteGivenUp(now time.Time) {
 	l.givenUp, l.evidenceAt = l.givenUp+1, now
-	enough, size := l.places/2, max(l.usual.size, leastGuess)
+	enough := l.places / 2
 	if l.phase >= probing { // those from before the cut are to be expected
-		enough, size = 3*l.Size(), max(min(l.usual.size, l.size/2), leastGuess)
+		enough = 3 * l.Size()
 	}
 	if l.givenUp >= max(maxGivenUp, enough) {
-		l.givenUp, l.size, l.floor = 0, size, l.usual
+		l.givenUp, l.size, l.floor = 0, max(l.usual.size, leastGuess), l.usual
 		l.probe(1, now)
 		l.before.latency = time.Hour // any answer is an improvement
 	}

@@ -203,7 +203,7 @@ func TestLargeOutageFailsPromptly(t *testing.T) {
 
 // In these draws the pool is busy, and a backlog or repeats could overload it.
 func TestRecoveryDoesNotSwampABusyPool(t *testing.T) {
-	for _, seed := range []uint64{401160, 402285, 403100, 408262, 500463, 501903, 502307, 602435, 605637, 605846, 609036, 609406, 609644} {
+	for _, seed := range []uint64{401160, 402285, 403100, 408262, 500463, 501903, 502307, 602435, 605637, 605846, 609036, 609406, 609644, 708002} {
 		if c := judge(t, newDraw(seed, true)); c.closeness > 1 {
 			t.Error(c.text)
 		}
