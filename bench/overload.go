@@ -15,7 +15,10 @@ import (
 )
 
 // Contenders run side by side, each with an app of its own, while their requests a second add up to no more than this.
-const overloadRate = 3000
+const overloadRate = 2200
+
+// Beside a flood, the other requests come from this many addresses.
+const floodBystanders = 20
 
 // app starts a server for a load.
 type app struct {
@@ -37,7 +40,7 @@ func caddyLimiter(name, directive, options string) limiter {
 	return limiter{name, strings.Contains(options, "$workers"), func(a app, address string, workers int) *process {
 		options, site := strings.ReplaceAll(options, "$workers", strconv.Itoa(workers)), ""
 		if a.fastCGI {
-			options, site = options+"\ntransport fastcgi {\nroot "+workDir+"\n}", "rewrite /app.php\n"
+			options, site = options+"\ntransport fastcgi {\nsplit .php\nroot "+workDir+"\n}", "rewrite /app.php\n"
 		}
 		return startCaddy(name, site+directive+" "+address+" {\n"+options+"\n}", "log {\noutput discard\n}")
 	}}
@@ -58,16 +61,16 @@ func haproxyLimiter(name string, told bool) limiter {
 
 var limiters = []limiter{
 	caddyLimiter("adaptive_limit", ours, "adaptive_limit"),
-	caddyLimiter(stock, stock, ""),
+	haproxyLimiter("HAProxy, told", true),
 	caddyLimiter(stock+", told", stock, "unhealthy_request_count $workers\nlb_try_duration 1s"),
 	haproxyLimiter("HAProxy", false),
-	haproxyLimiter("HAProxy, told", true),
+	caddyLimiter(stock, stock, ""),
 }
 
 func overload() {
 	limitCost()
 	if !installed("haproxy") {
-		limiters = limiters[:3]
+		limiters = slices.DeleteFunc(limiters, func(p limiter) bool { return strings.HasPrefix(p.name, "HAProxy") })
 	}
 	useful := func(s mock.Score) string {
 		return fmt.Sprintf("%.0f%% · %d · %d", 100*s.Useful, s.SettledP90.Milliseconds(), s.FailedAfter)
@@ -129,22 +132,30 @@ func printLoad(l mock.Load, a app, patience time.Duration, cell func(mock.Score)
 	printRow(row...)
 }
 
-// sendLoad makes the requests on their schedule. A flood comes from an address of its own.
+// sendLoad makes the requests on their schedule.
 func sendLoad(l mock.Load, requests []mock.Request, p *process, patience time.Duration) []mock.Reply {
-	clients := make(map[bool]*http.Client)
-	for floods, dialer := range map[bool]*net.Dialer{false: {}, true: {LocalAddr: &net.TCPAddr{IP: net.IP{127, 0, 0, 2}}}} {
-		clients[floods] = &http.Client{Timeout: patience, Transport: &http.Transport{MaxIdleConnsPerHost: 10000, DialContext: dialer.DialContext}}
-		defer clients[floods].CloseIdleConnections()
+	clients := make([]*http.Client, 1+floodBystanders)
+	for i := range clients {
+		dialer := new(net.Dialer)
+		if i > 0 {
+			dialer.LocalAddr = &net.TCPAddr{IP: net.IP{127, 0, 0, byte(1 + i)}}
+		}
+		clients[i] = &http.Client{Timeout: patience, Transport: &http.Transport{MaxIdleConnsPerHost: 10000, DialContext: dialer.DialContext}}
+		defer clients[i].CloseIdleConnections()
 	}
 	replies, begin := make([]mock.Reply, len(requests)), time.Now()
 	var sent sync.WaitGroup
 	for i, r := range requests {
 		time.Sleep(r.At - time.Since(begin))
 		sent.Go(func() {
+			client := clients[0]
+			if l.Flood > 0 && !r.Floods {
+				client = clients[1+i%floodBystanders]
+			}
 			path, query := r.Path()
 			for try := 0; try <= l.Retries && !replies[i].Served; try++ {
 				start := time.Now()
-				err := fetch(clients[r.Floods], must(http.NewRequest(http.MethodGet, "http://"+p.address+path+"?"+query, nil)))
+				err := fetch(client, must(http.NewRequest(http.MethodGet, "http://"+p.address+path+"?"+query, nil)))
 				replies[i] = mock.Reply{Request: r, Served: err == nil, Took: time.Since(start), Ended: time.Since(begin)}
 			}
 		})

@@ -1,8 +1,10 @@
 package caddytest
 
 import (
+	"context"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"strconv"
 	"strings"
@@ -10,6 +12,13 @@ import (
 	"sync/atomic"
 	"testing"
 	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/health"
+	"google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/status"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/mock"
 )
@@ -27,6 +36,10 @@ func workers(n int, work time.Duration) http.HandlerFunc {
 
 // spike sends 120 requests a second, however long they take, until stop is called or the test ends.
 func (c *instance) spike(headers ...string) (stop func()) {
+	return spike(c.t, func() { c.get("/", headers...) })
+}
+
+func spike(t *testing.T, request func()) (stop func()) {
 	done := make(chan struct{})
 	go func() {
 		ticks := time.NewTicker(time.Second / 120)
@@ -36,12 +49,12 @@ func (c *instance) spike(headers ...string) (stop func()) {
 			case <-done:
 				return
 			case <-ticks.C:
-				go c.get("/", headers...)
+				go request()
 			}
 		}
 	}()
 	stop = sync.OnceFunc(func() { close(done) })
-	c.t.Cleanup(stop)
+	t.Cleanup(stop)
 	return stop
 }
 
@@ -60,6 +73,32 @@ func TestLimitIsLearnedOverEachTransport(t *testing.T) {
 			c.do("POST", "/", "pay", "X-User: alice").expect(t, 200)
 		}
 	})
+}
+
+func TestLimitIsLearnedForGRPC(t *testing.T) {
+	t.Parallel()
+	a, busy := inline.dead(t, "A"), make(chan struct{}, 2)
+	server := grpc.NewServer(grpc.UnaryInterceptor(func(ctx context.Context, req any, _ *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+		busy <- struct{}{}
+		time.Sleep(50 * time.Millisecond)
+		<-busy
+		return handler(ctx, req)
+	}))
+	grpc_health_v1.RegisterHealthServer(server, health.NewServer())
+	listener := must(net.Listen("tcp", a.address))
+	go func() { _ = server.Serve(listener) }()
+	defer server.Stop()
+	c := newCaddy(t).secure().start("resilient_proxy h2c://%s {\nadaptive_limit 1s\n}", a)
+	conn := must(grpc.NewClient("passthrough:///"+c.address, grpc.WithTransportCredentials(credentials.NewTLS(trustMock()))))
+	defer conn.Close()
+	var refused atomic.Bool
+	spike(t, func() {
+		if _, err := grpc_health_v1.NewHealthClient(conn).Check(t.Context(), new(grpc_health_v1.HealthCheckRequest)); status.Code(err) == codes.Unavailable {
+			refused.Store(true)
+		}
+	})
+	c.awaitLimit(a, 12)
+	eventually(t, "a call is refused", refused.Load)
 }
 
 func TestLimitIsLearnedForPHP(t *testing.T) {

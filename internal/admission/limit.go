@@ -1,8 +1,6 @@
 package admission
 
 import (
-	"math"
-	"math/bits"
 	"time"
 )
 
@@ -14,16 +12,6 @@ const (
 	// A cap that shows nothing grows by this much, which in a queue makes another step.
 	capGrowth    = 1.5
 	capMetWithin = 150 * time.Millisecond
-
-	// The wait inside the upstream that keeps its workers busy: this share of an answer's time, and at least this.
-	targetShare = 0.4
-	minTarget   = 50 * time.Millisecond
-
-	// No later probe cuts the limit to less than the first share. A routine one cuts it to the second, a little under the workers.
-	deepestProbe, routineProbe = 0.5, 0.65
-	// Routine probes are at least this far apart, and this many answers' time.
-	minProbeInterval = 4 * time.Second
-	probeAnswers     = 32
 
 	// The limit goes when no request has met it, or nothing has been learned, for this long.
 	limitLasts = 5 * time.Second
@@ -55,7 +43,7 @@ type Limit struct {
 	cappedUntil  time.Time
 	givenUp      int
 
-	before       measurement // the probe
+	before       measurement // the latest probe's cut
 	floor        measurement // with no queue
 	climbing     bool        // no answer has waited since
 	probedAt     time.Time
@@ -198,67 +186,6 @@ func (l *Limit) weigh(now time.Time) {
 
 func (l *Limit) cap(size float64, now time.Time) {
 	l.phase, l.size, l.cappedUntil = capped, max(size, 1), now.Add(minRound+l.latency*3/2)
-}
-
-func (l *Limit) probe(share float64, now time.Time) {
-	l.before, l.freedAtProbe = measurement{l.size, l.latency}, l.freed
-	l.phase, l.size, l.measuredFrom, l.probedAt, l.metAt = probing, max(math.Floor(l.size*share), 1), l.sent, now, now
-}
-
-func targetWait(latency time.Duration) time.Duration {
-	return max(minTarget, time.Duration(targetShare*float64(latency)))
-}
-
-// adjust follows a round of measurement. rate is the places freed in each nanosecond of it.
-func (l *Limit) adjust(rate float64, now time.Time) {
-	if l.phase == probing {
-		l.endProbe(rate, now)
-		return
-	}
-	target, wait := targetWait(l.floor.latency), l.latency-l.floor.latency
-	// By Little's law, this many more requests make that much more wait.
-	size := l.size + rate*float64(target-wait)
-	l.climbing = l.climbing && wait < target/2
-	if l.climbing { // workers may be idle, and then the law understates it
-		size = max(size, (1+targetShare)*l.size)
-	}
-	switch {
-	case l.metAt.Before(l.round.first.at): // the load sets the pace, so there is nothing to learn
-	case wait > 2*target, wait > target/2 && l.probeIsDue(now):
-		l.probe(routineProbe, now)
-	default:
-		l.size, l.measuredFrom = min(max(size, l.floor.size), 2*l.size), l.sent
-	}
-}
-
-func (l *Limit) endProbe(rate float64, now time.Time) {
-	// In a queue, answers get quicker in proportion to the cut. Half of that will do.
-	half := (1 + l.size/l.before.size) / 2
-	helped := float64(l.latency) < half*float64(l.before.latency)
-	// That is hard to see behind a backlog. But only with no queue does the first cut also slow the pace.
-	helped = helped || !l.proven && rate > half*float64(l.round.first.freed-l.freedAtProbe)/float64(l.round.first.at.Sub(l.probedAt))
-	switch {
-	case !helped && !l.proven && now.Sub(l.probedAt) < 4*l.before.latency: // it may yet
-	case !helped && !l.proven:
-		l.rise = rise{}
-		l.cap(capGrowth*l.before.size, now)
-	case helped && l.size > 1 && l.latency > l.floor.latency+targetWait(l.floor.latency)/3:
-		l.proven = true
-		l.probe(max(float64(l.floor.latency)/float64(l.latency), deepestProbe), now)
-	default:
-		l.phase, l.proven, l.floor, l.climbing, l.measuredFrom = steady, true, measurement{l.size, l.latency}, true, l.sent
-		if !helped { // so it had no queue before the cut either
-			l.size = l.before.size
-		}
-		l.size *= 1 + targetShare
-	}
-}
-
-// probeIsDue goes by the wall clock, so that instances which share the upstream probe together. Alone, each would measure the others' queue.
-func (l *Limit) probeIsDue(now time.Time) bool {
-	interval := minProbeInterval << bits.Len64(uint64(probeAnswers*l.floor.latency/minProbeInterval))
-	due := now.Truncate(interval)
-	return due.Sub(l.probedAt) > interval/2 && now.Sub(due) < interval/4
 }
 
 // Expire lifts a cap that has had its time, and drops a limit that is no longer needed or no longer known.

@@ -13,7 +13,7 @@ const (
 	// If an even share for this long has not cleared it, there is no queue: the routes have become slower.
 	maxQueueing = 20 * time.Second
 
-	// Two late answers are enough, if they come so slowly that this many requests would take this long.
+	// Two late answers are enough, if they come so slowly that this many requests would take this much longer than usual.
 	manyRequests, longBacklog = 16, 2 * time.Second
 )
 
@@ -27,6 +27,7 @@ type queue struct {
 type lateness struct {
 	answers      int
 	since, until time.Time
+	calm         time.Duration // of the last one's route
 }
 
 func (r *Record) noteQueue(route *Route, took time.Duration, answered bool, now time.Time) {
@@ -53,7 +54,7 @@ func (l *lateness) note(route *Route, delay, took time.Duration, answered bool, 
 		if l.answers == 0 || now.After(l.until) {
 			l.answers, l.since = 0, now
 		}
-		l.answers, l.until = l.answers+1, now.Add(queueLasts+2*took)
+		l.answers, l.until, l.calm = l.answers+1, now.Add(queueLasts+2*took), calm.most
 	}
 }
 
@@ -66,7 +67,7 @@ func (r *Record) Queueing(now time.Time) bool { return r.short.shown(now) || r.O
 func (r *Record) Overloaded(now time.Time) bool {
 	late := &r.short
 	return r.long.shown(now) || now.Before(r.swampedUntil) || late.answers >= 2 && now.Before(late.until) && r.Load(now) >= manyRequests &&
-		time.Duration(r.Load(now))*now.Sub(late.since) > time.Duration(late.answers-1)*longBacklog
+		time.Duration(r.Load(now))*now.Sub(late.since) > time.Duration(late.answers-1)*(late.calm+longBacklog)
 }
 
 // Timing reports whether an answer that took so long was in no queue, or probably in one.
