@@ -11,8 +11,8 @@ import (
 	"github.com/dustin/go-humanize"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/healthcheck"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/conditions"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/retries"
 )
 
 // option is one of our subdirectives that takes only arguments.
@@ -122,7 +122,7 @@ func (p *parser) retryOn(args []string) error {
 			config.OnResponse = append(config.OnResponse, matcher)
 		} else if strings.HasPrefix(arg, "@") {
 			return fmt.Errorf("expected a response matcher that this block defines, got %s", arg)
-		} else if err := retries.CheckCondition(arg); err != nil {
+		} else if err := conditions.Check(arg); err != nil {
 			return err
 		} else {
 			config.On = append(config.On, strings.ToLower(arg))

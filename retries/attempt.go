@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/conditions"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/replay"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
@@ -96,7 +97,7 @@ func (a *Attempt) outcome() string {
 		return string(outcome.CutResponse)
 	case a.refused:
 		return "refused"
-	case grpcUnavailable(a.Response):
+	case conditions.GRPCUnavailable(a.Response):
 		return "grpc_unavailable"
 	}
 	return strconv.Itoa(a.Response.StatusCode)

@@ -11,6 +11,8 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/conditions"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/replay"
 )
 
@@ -75,7 +77,7 @@ func (c *Config) Validate() error {
 	if c == nil {
 		return nil
 	}
-	if _, err := parseConditions(c.On, nil); err != nil {
+	if _, err := conditions.Parse(c.On, nil); err != nil {
 		return err
 	}
 	percent, perSecond := c.Budget.limits()
@@ -120,7 +122,7 @@ type Policy struct {
 	CanRace        bool // the transport can connect without sending
 	CanHedge       bool // the transport can take a request back
 
-	conditions         conditions
+	conditions         conditions.Set
 	responseMatch      caddyhttp.MatcherSets // those of Match that read the response
 	percent, perSecond float64
 	bufferLimit        int64
@@ -128,7 +130,7 @@ type Policy struct {
 
 // Provision derives what the attempt loop needs. The Config must be valid.
 func (p *Policy) Provision() (err error) {
-	p.responseMatch = responseSets(p.Match)
+	p.responseMatch = conditions.ResponseSets(p.Match)
 	p.percent, p.perSecond = p.Budget.limits()
 	if p.Budget != nil && p.Budget.Disabled {
 		p.perSecond = math.Inf(1)
@@ -140,7 +142,7 @@ func (p *Policy) Provision() (err error) {
 	case p.RequestBuffers < 0:
 		p.bufferLimit = math.MaxInt64 / 2
 	}
-	p.conditions, err = parseConditions(p.On, p.OnResponse)
+	p.conditions, err = conditions.Parse(p.On, p.OnResponse)
 	return err
 }
 
@@ -162,4 +164,19 @@ func backoff(base, longest time.Duration, n int, jitter float64) time.Duration {
 // NewBody takes over the client's body, as replay.NewBody does.
 func (p *Policy) NewBody(client *http.Request, size int64, spare *[]byte) *replay.Body {
 	return replay.NewBody(client, size, p.bufferLimit, spare)
+}
+
+// mayConsent reports whether req could turn out to be repeatable once sent.
+func (p *Policy) mayConsent(req *http.Request) bool {
+	if p.MaxRetries != nil && *p.MaxRetries == 0 {
+		return false
+	}
+	if len(p.Match) == 0 {
+		return conditions.IsSafe(req.Method)
+	}
+	return conditions.MayMatch(p.Match, req)
+}
+
+func (p *Policy) retriesOn(class outcome.Class) bool {
+	return p.conditions.Has(class)
 }

@@ -155,7 +155,7 @@ func (p *Policy) decideReturn(state progress, r result, retryAfter time.Duration
 	if p.TryDuration > 0 { // one last try as the window closes
 		wait = min(wait, max(left, base))
 	}
-	returns := p.configured() || p.conditions.explicit && state.returns == 0 || r.err != nil && r.err.Refused && state.returns < maxRefusedReturns
+	returns := p.configured() || p.conditions.Explicit && state.returns == 0 || r.err != nil && r.err.Refused && state.returns < maxRefusedReturns
 	switch {
 	case !state.untriedOnly && !returns && r.err != nil && state.hungUp && state.returns == 0:
 		return 0, "" // if it has died, the new connection shows that

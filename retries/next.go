@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/conditions"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/history"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
@@ -25,7 +26,7 @@ func (r *Run) resultOf(a *Attempt) result {
 	return result{
 		verdict: verdict, err: a.Err, delivered: a.delivered(), refused: a.refused,
 		futile: verdict == retryByDefault && a.Lease.FailsOnPeers(),
-		safe:   IsSafe(a.Request.Method), consented: r.consents(a), body: r.Body.State(), elapsed: time.Since(r.start),
+		safe:   conditions.IsSafe(a.Request.Method), consented: r.consents(a), body: r.Body.State(), elapsed: time.Since(r.start),
 	}
 }
 
@@ -38,10 +39,10 @@ func (r *Run) verdictOf(a *Attempt) retryVerdict {
 		return retryWanted
 	case res.StatusCode == http.StatusSwitchingProtocols:
 		return noRetry
-	case len(p.responseMatch) > 0 && matches(p.responseMatch, r.Sender.Describe(a)):
+	case len(p.responseMatch) > 0 && conditions.Matches(p.responseMatch, r.Sender.Describe(a)):
 		return retryConsented
-	case p.conditions.explicit:
-		if p.conditions.name(res) {
+	case p.conditions.Explicit:
+		if p.conditions.Names(res) {
 			return retryWanted
 		}
 	case !p.Pinning && (res.StatusCode == http.StatusBadGateway || res.StatusCode == http.StatusServiceUnavailable):
@@ -53,9 +54,9 @@ func (r *Run) verdictOf(a *Attempt) retryVerdict {
 // consents reports whether the request may run twice.
 func (r *Run) consents(a *Attempt) bool {
 	if len(r.Policy.Match) == 0 {
-		return IsSafe(a.Request.Method)
+		return conditions.IsSafe(a.Request.Method)
 	}
-	return matches(r.Policy.Match, r.Sender.Describe(a))
+	return conditions.Matches(r.Policy.Match, r.Sender.Describe(a))
 }
 
 // failsUpstream reports whether the upstream failed the request, in a way that counts towards leaving its priority.

@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/conditions"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/history"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
@@ -19,7 +20,7 @@ func (r *Run) mayRace(a *Attempt) bool {
 
 // mayDuplicate reports whether the request may be sent again while a is still under way.
 func (r *Run) mayDuplicate(a *Attempt) bool {
-	return r.Body == nil && !r.Upgrade && IsSafe(a.Request.Method) && r.Policy.hasRetry(r.progress, true) && r.consents(a)
+	return r.Body == nil && !r.Upgrade && conditions.IsSafe(a.Request.Method) && r.Policy.hasRetry(r.progress, true) && r.consents(a)
 }
 
 // hedgeDelay is how long to wait before a is hedged, or 0 if it may not be.

@@ -5,6 +5,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/conditions"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/lazy"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
@@ -20,7 +21,7 @@ type rescue struct {
 }
 
 func (r *Run) rescuable() bool {
-	return r.Body == nil && !r.Upgrade && r.Policy.retriesOn(outcome.Timeout) && IsSafe(r.Request.Method)
+	return r.Body == nil && !r.Upgrade && r.Policy.retriesOn(outcome.Timeout) && conditions.IsSafe(r.Request.Method)
 }
 
 func (r *Run) mayRescue(a *Attempt) bool {

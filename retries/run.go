@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/conditions"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/history"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
@@ -70,11 +71,11 @@ func (r *Run) Do(ctx context.Context, now time.Time) (*Attempt, *outcome.Error) 
 	r.start = now
 	r.History.NoteRequest(now)
 	repeatable := r.Policy.mayConsent(r.Request)
-	r.selection.Protect = !r.Policy.configured() && !r.Policy.conditions.explicit
+	r.selection.Protect = !r.Policy.configured() && !r.Policy.conditions.Explicit
 	r.selection.Start(r.Pool, r.Request, repeatable, r.Seed, now)
 	r.selection.Owner = r
 	r.selection.SetRescuable(repeatable && r.rescuable())
-	if r.Body != nil && (repeatable || r.Policy.ReadyHeader || IsSafe(r.Request.Method)) {
+	if r.Body != nil && (repeatable || r.Policy.ReadyHeader || conditions.IsSafe(r.Request.Method)) {
 		r.Body.Record()
 	}
 	return r.loopInTime(ctx, nil)
@@ -201,7 +202,7 @@ func (r *Run) report(a *Attempt) {
 		report.Waited = max(a.endedAt.Sub(body.EndedAt), 0)
 	}
 	if res := a.Response; res != nil {
-		report.Status, report.Unavailable = res.StatusCode, grpcUnavailable(res)
+		report.Status, report.Unavailable = res.StatusCode, conditions.GRPCUnavailable(res)
 		report.Excused = r.Policy.ReadyHeader && a.obeyUpstreamState()
 	} else {
 		// An upstream that times out waiting for the client has done nothing wrong, nor has one whose connection the network lost.

@@ -5,6 +5,7 @@ import (
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/replay"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/stats"
 )
 
 var descriptions []*prometheus.Desc
@@ -99,8 +100,8 @@ func (out samples) upstream(pool string, u hosts.Status) {
 	buckets := make(map[float64]uint64)
 	for i, count := range u.Latency {
 		total += count
-		if i < len(hosts.LatencyBounds) {
-			buckets[hosts.LatencyBounds[i]] = total
+		if i < len(stats.LatencyBounds) {
+			buckets[stats.LatencyBounds[i]] = total
 		}
 	}
 	out.send(prometheus.NewConstHistogram(latencyDesc, total, u.LatencySum.Seconds(), buckets, pool, u.Address))

@@ -123,7 +123,7 @@ func (a *Attempt) Report(r Report, now time.Time) (failedPassively bool) {
 	} else if h.PerRequest && r.Err != nil && r.Err.UpstreamFault() { // the error would name the address, which came from a request
 		failure = string(r.Err.Class) + ": " + string(r.Err.Type)
 	}
-	h.stats.noteAttempt(r, failure, now)
+	h.stats.NoteAttempt(r.Status, r.Err, r.Waited, failure, now)
 	a.noteReach(r.Err, now)
 	if r.Excused || r.Err != nil && failure == "" {
 		return false
@@ -142,7 +142,7 @@ func (a *Attempt) Broke(err error) {
 	h.registry.Lock()
 	defer h.registry.Unlock()
 	h.stats.Failures++
-	h.stats.noteError(failure, now)
+	h.stats.NoteError(failure, now)
 	h.Record.Broke(a.judged.Route, now)
 	a.judge(failure, nil, now)
 }

@@ -81,7 +81,7 @@ func (r *Registry) Apply(check Check, fingerprint string, results ...Result) {
 		}
 		v.take(result, config)
 		if result.Failure != "" {
-			h.stats.noteError(result.Failure, now)
+			h.stats.NoteError(result.Failure, now)
 		}
 		passed := result.Failure == "" && !result.NotReady
 		returns := check == Readiness && passed && h.pause.endsAtPass(result.Started)

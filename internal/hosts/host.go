@@ -7,6 +7,7 @@ import (
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/admission"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/discovery"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/stats"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
 )
 
@@ -43,7 +44,7 @@ type Host struct {
 	passive      passiveFailures
 	warmingSince time.Time
 
-	stats *Stats
+	stats *stats.Stats
 	shown stateHistory
 	timer *time.Timer
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/stats"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
 )
 
@@ -57,7 +58,7 @@ type Registry struct {
 
 	pickedAt, returnedAt time.Time // of the last attempt, and of the last unreachable host to return
 
-	perRequestStats *Stats // shared by the hosts that requests name, to bound metric labels
+	perRequestStats *stats.Stats // shared by the hosts that requests name, to bound metric labels
 
 	changes    []Change // not yet announced
 	announcing bool
@@ -112,7 +113,7 @@ func (r *Registry) Host(address string, perRequest bool, checks [2]CheckConfig, 
 		return nil, err
 	}
 	endpoint.Pool.SetEnabled(false)
-	h := &Host{Address: address, Endpoint: endpoint, PerRequest: perRequest, registry: r, canonical: canonicalAddress(address), stats: new(Stats)}
+	h := &Host{Address: address, Endpoint: endpoint, PerRequest: perRequest, registry: r, canonical: canonicalAddress(address), stats: new(stats.Stats)}
 	if perRequest {
 		r.perRequestStats = cmp.Or(r.perRequestStats, h.stats)
 		h.stats = r.perRequestStats

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/stats"
 )
 
 const keptChanges = 10
@@ -124,8 +125,8 @@ type Status struct {
 	Work
 	MaxRequests int `json:"max_requests,omitempty"`
 	Limit       int `json:"limit,omitempty"`
-	Stats
-	Recent Recent `json:"recent"`
+	stats.Stats
+	Recent stats.Recent `json:"recent"`
 }
 
 type stateHistory struct {
@@ -140,7 +141,7 @@ func (h *Host) State() State { return h.shown.State }
 
 // Status reports the host's state. Those that requests name share one address and one set of counters.
 func (h *Host) Status(now time.Time) Status {
-	s := Status{Address: h.Address, stateHistory: h.shown, Work: h.Work(), Limit: h.Limit.Size(), Stats: h.stats.snapshot(), Recent: h.stats.recent(now)}
+	s := Status{Address: h.Address, stateHistory: h.shown, Work: h.Work(), Limit: h.Limit.Size(), Stats: h.stats.Snapshot(), Recent: h.stats.Recent(now)}
 	s.Changes = slices.Clone(s.Changes)
 	if h.PerRequest {
 		s.Address, s.stateHistory = "(per request)", stateHistory{State: Healthy, Since: s.Since}

@@ -12,6 +12,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"golang.org/x/net/http/httpguts"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/conditions"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/http1"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
@@ -168,7 +169,7 @@ func (x *exchange) Prepare(a *retries.Attempt) (retries.Trip, *outcome.Error) {
 	}
 	trip.Client, trip.Endpoint, trip.Request, trip.Fresh, trip.Interim = x.Client, a.Lease.Host.Endpoint, a.Request, a.Fresh, x
 	trip.LazyCancel = x.Retries.Timeout == 0 && x.Retries.Hedge == nil
-	trip.Careful = x.Client.HidesFaults && !retries.IsSafe(a.Request.Method)
+	trip.Careful = x.Client.HidesFaults && !conditions.IsSafe(a.Request.Method)
 	if x.body != nil {
 		trip.Body = x.body
 	}

@@ -1,4 +1,5 @@
-package retries
+// Package conditions says which failures call for a retry, and which requests may have one: retry_on and lb_retry_match.
+package conditions
 
 import (
 	"fmt"
@@ -12,23 +13,24 @@ import (
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 )
 
-// conditions is a parsed retry_on.
-type conditions struct {
-	explicit  bool
+// Set is a parsed retry_on.
+type Set struct {
+	Explicit  bool // it is not the default
 	classes   []outcome.Class
 	statuses  [][2]int // inclusive ranges
 	grpc      bool
 	responses []caddyhttp.ResponseMatcher
 }
 
-// CheckCondition reports whether word is a condition of retry_on.
-func CheckCondition(word string) error { return new(conditions).add(word) }
+// Check reports whether word is a condition of retry_on.
+func Check(word string) error { return new(Set).add(word) }
 
-func parseConditions(words []string, responses []caddyhttp.ResponseMatcher) (conditions, error) {
+// Parse reads retry_on.
+func Parse(words []string, responses []caddyhttp.ResponseMatcher) (Set, error) {
 	if len(words) == 0 && len(responses) == 0 {
-		return conditions{classes: outcome.UpstreamFaults}, nil
+		return Set{classes: outcome.UpstreamFaults}, nil
 	}
-	c := conditions{explicit: true, responses: responses}
+	c := Set{Explicit: true, responses: responses}
 	for _, word := range words {
 		if err := c.add(word); err != nil {
 			return c, err
@@ -37,7 +39,7 @@ func parseConditions(words []string, responses []caddyhttp.ResponseMatcher) (con
 	return c, nil
 }
 
-func (c *conditions) add(word string) error {
+func (c *Set) add(word string) error {
 	switch lower := strings.ToLower(word); {
 	case lower == "errors":
 		c.classes = append(c.classes, outcome.UpstreamFaults...)
@@ -63,9 +65,9 @@ func (c *conditions) add(word string) error {
 	return nil
 }
 
-// name reports whether an explicit retry_on names the response.
-func (c *conditions) name(res *http.Response) bool {
-	if c.grpc && grpcUnavailable(res) {
+// Names reports whether an explicit retry_on names the response.
+func (c *Set) Names(res *http.Response) bool {
+	if c.grpc && GRPCUnavailable(res) {
 		return true
 	}
 	for _, r := range c.statuses {
@@ -76,7 +78,8 @@ func (c *conditions) name(res *http.Response) bool {
 	return slices.ContainsFunc(c.responses, func(m caddyhttp.ResponseMatcher) bool { return m.Match(res.StatusCode, res.Header) })
 }
 
-func grpcUnavailable(res *http.Response) bool {
+// GRPCUnavailable reports whether the response is gRPC's status 14.
+func GRPCUnavailable(res *http.Response) bool {
 	status := res.Header["Grpc-Status"]
 	return len(status) > 0 && status[0] == "14"
 }
@@ -90,9 +93,9 @@ func IsSafe(method string) bool {
 	return false
 }
 
-// responseSets picks the sets of lb_retry_match that stock tries on each response:
+// ResponseSets picks the sets of lb_retry_match that stock tries on each response:
 // those with an expression that reads it, or whose placeholder is only known later.
-func responseSets(sets caddyhttp.MatcherSets) caddyhttp.MatcherSets {
+func ResponseSets(sets caddyhttp.MatcherSets) caddyhttp.MatcherSets {
 	readsResponse := func(placeholder string) bool {
 		name, _ := strings.CutPrefix(placeholder, "http.reverse_proxy.")
 		return placeholder == "" || name != placeholder && (strings.HasPrefix(name, "header.") ||
@@ -114,26 +117,19 @@ func expressions(set caddyhttp.MatcherSet) (found []*caddyhttp.MatchExpression) 
 	return found
 }
 
-// matches reports whether any set does. One that cannot be evaluated,
+// Matches reports whether any set does. One that cannot be evaluated,
 // as when it reads a response that never came, does not.
-func matches(sets caddyhttp.MatcherSets, req *http.Request) bool {
+func Matches(sets caddyhttp.MatcherSets, req *http.Request) bool {
 	return slices.ContainsFunc(sets, func(set caddyhttp.MatcherSet) bool {
 		match, err := set.MatchWithError(req)
 		return match && err == nil
 	})
 }
 
-// mayConsent reports whether req could turn out to be repeatable once sent.
-func (p *Policy) mayConsent(req *http.Request) bool {
-	if p.MaxRetries != nil && *p.MaxRetries == 0 {
-		return false
-	}
-	if len(p.Match) == 0 {
-		return IsSafe(req.Method)
-	}
-	return slices.ContainsFunc(p.Match, func(set caddyhttp.MatcherSet) bool { return len(expressions(set)) > 0 }) || matches(p.Match, req)
+// MayMatch is Matches before there is a response, which an expression may need.
+func MayMatch(sets caddyhttp.MatcherSets, req *http.Request) bool {
+	return slices.ContainsFunc(sets, func(set caddyhttp.MatcherSet) bool { return len(expressions(set)) > 0 }) || Matches(sets, req)
 }
 
-func (p *Policy) retriesOn(class outcome.Class) bool {
-	return slices.Contains(p.conditions.classes, class)
-}
+// Has reports whether the set has that class of error.
+func (c *Set) Has(class outcome.Class) bool { return slices.Contains(c.classes, class) }

@@ -1,9 +1,12 @@
-package hosts
+// Package stats counts an upstream's attempts, for the operator. It has no lock.
+package stats
 
 import (
 	"maps"
 	"slices"
 	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 )
 
 // Recent counts are kept for recentSteps steps of recentStep each.
@@ -40,7 +43,8 @@ type step struct {
 
 func stepNumber(t time.Time) int64 { return t.Unix() / int64(recentStep/time.Second) }
 
-func (s *Stats) noteAttempt(r Report, failure string, now time.Time) {
+// NoteAttempt takes a status or else an error, the upstream's time unless that is negative, and why it was a failure, if it was.
+func (s *Stats) NoteAttempt(status int, err *outcome.Error, waited time.Duration, failure string, now time.Time) {
 	if s.steps == nil {
 		s.steps, s.Outcomes = new([recentSteps]step), make(map[string]uint64)
 	}
@@ -54,25 +58,27 @@ func (s *Stats) noteAttempt(r Report, failure string, now time.Time) {
 	if failure != "" {
 		s.Failures++
 		recent.failures++
-		s.noteError(failure, now)
+		s.NoteError(failure, now)
 	}
-	if r.Err != nil {
-		s.Outcomes[string(r.Err.Class)]++
+	if err != nil {
+		s.Outcomes[string(err.Class)]++
 		return
 	}
-	s.Outcomes[statusClasses[r.Status/100]]++
-	if r.Waited >= 0 {
-		bucket, _ := slices.BinarySearch(LatencyBounds[:], r.Waited.Seconds())
+	s.Outcomes[statusClasses[status/100]]++
+	if waited >= 0 {
+		bucket, _ := slices.BinarySearch(LatencyBounds[:], waited.Seconds())
 		s.Latency[bucket]++
-		s.LatencySum += r.Waited
+		s.LatencySum += waited
 		recent.timed++
-		recent.latency += r.Waited
+		recent.latency += waited
 	}
 }
 
-func (s *Stats) noteError(what string, now time.Time) { s.LastError, s.LastErrorAt = what, now }
+// NoteError keeps the latest error.
+func (s *Stats) NoteError(what string, now time.Time) { s.LastError, s.LastErrorAt = what, now }
 
-func (s *Stats) snapshot() Stats {
+// Snapshot is a copy that later attempts leave alone.
+func (s *Stats) Snapshot() Stats {
 	c := *s
 	c.Outcomes, c.steps = maps.Clone(s.Outcomes), nil
 	return c
@@ -87,7 +93,8 @@ type Recent struct {
 	LatencyMicros []uint32 `json:"latency_us"`
 }
 
-func (s *Stats) recent(now time.Time) Recent {
+// Recent returns the counts of the last five minutes.
+func (s *Stats) Recent(now time.Time) Recent {
 	r := Recent{[]uint32{}, []uint32{}, []uint32{}}
 	last := stepNumber(now)
 	for number := last - recentSteps + 1; number <= last && s.steps != nil; number++ {
