@@ -24,12 +24,12 @@ import (
 )
 
 // workers is an app that takes requests in order, n at a time, and does not notice a client that has left.
-func workers(n int, work time.Duration) http.HandlerFunc {
+func workers(n int) http.HandlerFunc {
 	busy := make(chan struct{}, n)
 	return func(_ http.ResponseWriter, r *http.Request) {
 		_, _ = io.Copy(io.Discard, r.Body)
 		busy <- struct{}{}
-		time.Sleep(work)
+		time.Sleep(50 * time.Millisecond)
 		<-busy
 	}
 }
@@ -58,17 +58,17 @@ func spike(t *testing.T, request func()) (stop func()) {
 	return stop
 }
 
-func (c *instance) awaitLimit(u *upstream, most int) {
+func (c *instance) awaitLimit(u *upstream) {
 	c.t.Helper()
-	eventually(c.t, fmt.Sprint("the limit is at most ", most), func() bool { return c.pools()[0].Overloaded && c.state(u).Limit <= most })
+	eventually(c.t, "the limit is near the workers", func() bool { return c.pools()[0].Overloaded && c.state(u).Limit <= 12 })
 }
 
 func TestLimitIsLearnedOverEachTransport(t *testing.T) {
 	forEach(t, []transport{inline, netHTTP, overH2C, overH2}, func(t *testing.T, tr transport) {
-		a := tr.upstream(t, "A").does(workers(2, 50*time.Millisecond))
+		a := tr.upstream(t, "A").does(workers(2))
 		c := startCaddy(t, "resilient_proxy %s {\nadaptive_limit 1s {\nfair_by {header.X-User}\n}\n%s\n}", a, tr)
 		c.spike("X-User: flood")
-		c.awaitLimit(a, 12)
+		c.awaitLimit(a)
 		for range 10 {
 			c.do("POST", "/", "pay", "X-User: alice").expect(t, 200)
 		}
@@ -97,7 +97,7 @@ func TestLimitIsLearnedForGRPC(t *testing.T) {
 			refused.Store(true)
 		}
 	})
-	c.awaitLimit(a, 12)
+	c.awaitLimit(a)
 	eventually(t, "a call is refused", refused.Load)
 }
 
@@ -106,17 +106,17 @@ func TestLimitIsLearnedForPHP(t *testing.T) {
 	root, address := startPHP(t, 2, map[string]string{"index.php": `<?php usleep(50000);`})
 	c := startCaddy(t, "rewrite /index.php\nresilient_proxy %s {\nadaptive_limit 1s\ntransport fastcgi {\nroot %s\nsplit .php\n}\n}", address, root)
 	c.spike()
-	c.awaitLimit(&upstream{address: address}, 12)
+	c.awaitLimit(&upstream{address: address})
 }
 
 func TestOverloadIsShownAndSurvivesAReload(t *testing.T) {
 	t.Parallel()
 	const config = "resilient_proxy %s {\nname app\nadaptive_limit 1s\nfail_duration 1h\nhealth_check connect\n%s\n}"
-	a := newUpstream(t, "A").does(workers(2, 50*time.Millisecond))
+	a := newUpstream(t, "A").does(workers(2))
 	c := startCaddy(t, config, a, "")
 	equal(t, "limit before", c.metric("caddy_resilient_proxy_limit"), 0)
 	stop := c.spike()
-	c.awaitLimit(a, 12)
+	c.awaitLimit(a)
 	c.reload(config, a, "header_up X-New 1")
 	between(t, "limit after a reload", c.state(a).Limit, 1, 24)
 	eventually(t, "requests are refused", func() bool { return c.pools()[0].Refused > 0 })
@@ -134,14 +134,14 @@ func TestOverloadIsShownAndSurvivesAReload(t *testing.T) {
 func TestStreamsPollsAndSlowUploadsTakeNoPlace(t *testing.T) {
 	t.Parallel()
 	const each = 15 // which is over the limit
-	a := newUpstream(t, "A").does(workers(2, 50*time.Millisecond)).on("/poll", hangs).on("/upload", hangs).on("/ws", mock.EchoWebSocket)
+	a := newUpstream(t, "A").does(workers(2)).on("/poll", hangs).on("/upload", hangs).on("/ws", mock.EchoWebSocket)
 	a.on("/events", func(w http.ResponseWriter, r *http.Request) {
 		check(http.NewResponseController(w).Flush())
 		<-r.Context().Done()
 	})
 	c := startCaddy(t, "resilient_proxy %s {\nadaptive_limit {\ncritical not path /\n}\n}", a)
 	c.spike()
-	c.awaitLimit(a, 12)
+	c.awaitLimit(a)
 	for range each {
 		c.dial(request("GET /events", "", ""))
 		c.dial(request("GET /poll", "", ""))
@@ -160,7 +160,7 @@ func TestRepeatsAndHedgesAddNothingToAPoolThatIsQueueing(t *testing.T) {
 	a, b, _ := newUpstreams(t)
 	var delivered atomic.Int64
 	for _, u := range []*upstream{a, b} {
-		u.does(workers(1, 50*time.Millisecond)).on("/bad", func(w http.ResponseWriter, r *http.Request) {
+		u.does(workers(1)).on("/bad", func(w http.ResponseWriter, r *http.Request) {
 			delivered.Add(1)
 			after(100*time.Millisecond, answers(503, ""))(w, r)
 		})

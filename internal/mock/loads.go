@@ -11,7 +11,8 @@ import (
 
 // A Load is calm, then changed for a while, then calm again.
 const (
-	CalmLength, ChangeLength = 5 * time.Second, 15 * time.Second
+	CalmLength   = 5 * time.Second
+	ChangeLength = 15 * time.Second
 	// Patience is how long clients wait in an overload. Under a harmless load they wait for every reply.
 	Patience = 2 * time.Second
 )

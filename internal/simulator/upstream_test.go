@@ -132,15 +132,16 @@ func (u *upstream) startWork() {
 		j.place, j.timer = nil, time.AfterFunc(time.Until(j.endsAt), func() {
 			u.mu.Lock()
 			defer u.mu.Unlock()
-			if j.effect == "crash" {
+			switch {
+			case j.effect == "crash":
 				u.downUntil = time.Since(u.start) + restartTime
 				u.crashes++
 				u.die()
-			} else if u.jobs[j] && j.work > 0 {
+			case u.jobs[j] && j.work > 0:
 				u.working--
 				j.place, j.timer = u.queue.PushBack(j), nil
 				u.startWork()
-			} else if u.jobs[j] {
+			case u.jobs[j]:
 				u.finish(j)
 			}
 		})
