@@ -240,3 +240,15 @@ func TestQueuedRequestIsNotSentOnceItsClientLeavesOrItsWaitEnds(t *testing.T) {
 	go c.get("/next")
 	equal(t, "next at A", receive(t, arrivals), "/next")
 }
+
+func TestFallbackForAFullPoolHasOnlyItsOwnRetryAfter(t *testing.T) {
+	onBoth(t, func(t *testing.T, fallback string) {
+		a, b, _ := newUpstreams(t)
+		c := startCaddy(t, "resilient_proxy %s {\nmax_requests 1\n}\nhandle_errors {\nheader /own Retry-After 120\n%s %s\n}", a.does(hangs), fallback, b)
+		go c.get("/")
+		eventually(t, "A is full", func() bool { return a.count() == 1 })
+		for path, want := range map[string]string{"/": "", "/own": "120"} {
+			equal(t, "Retry-After of "+path, c.get(path).expect(t, 200, "B").header.Get("Retry-After"), want)
+		}
+	})
+}

@@ -78,7 +78,6 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 	start := time.Now()
 	if earlier := x.placeholders.Start(r, start); earlier != nil && earlier.SetProxyStatus { // we are its fallback
 		delete(w.Header(), "Proxy-Status")
-		delete(w.Header(), "Retry-After")
 	}
 	if failure == nil {
 		x.final, failure = run.Do(r.Context(), start)
@@ -157,14 +156,14 @@ func (x *exchange) fail(failure *outcome.Error, upstream http.Header) error {
 	}
 	if failure.Type == outcome.ConnectionLimit {
 		x.History.Count(func(c *history.Counts) { c.Refused++ })
+		if !x.HasFallback() {
+			x.w.Header().Set("Retry-After", strconv.Itoa(1+rand.IntN(maxRetryAfter)))
+		}
 	}
 	// A fallback's response is no error of ours, and reverse_proxy would not remove the header.
 	if !x.errorRoutesHave("reverse_proxy") {
 		x.w.Header().Set("Proxy-Status", proxyStatus(x.Stock.ProxyStatusName, failure.Type, upstream))
 		x.placeholders.SetProxyStatus = true
-		if failure.Type == outcome.ConnectionLimit {
-			x.w.Header().Set("Retry-After", strconv.Itoa(1+rand.IntN(maxRetryAfter)))
-		}
 	}
 	return caddyhttp.Error(failure.Status(x.ErrorStatus), failure) // a status inside the error, such as request_body's 413, stands
 }
