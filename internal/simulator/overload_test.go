@@ -116,3 +116,13 @@ func TestBacklogTooLongToMeasureIsWorkedOff(t *testing.T) {
 		t.Errorf("%d failed, %d of them afterwards, against stock's %d", ours.Failed, ours.FailedAfter, stock.Failed)
 	}
 }
+
+// Four slow workers give little evidence, and by the time that it is enough their backlog would be too long.
+func TestSmallAppIsCappedOnSuspicion(t *testing.T) {
+	l := mock.Overloads[slices.IndexFunc(mock.Overloads, func(l mock.Load) bool { return l.Name == "Four workers at 300 ms" })]
+	for seed := range uint64(20) {
+		if s := score(l, simulate(t, drawLoad(l, seed, mock.Patience), false, 0)); s.Useful < 0.9 {
+			t.Errorf("seed %d: served %.3f of capacity", seed, s.Useful)
+		}
+	}
+}
