@@ -16,6 +16,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/admission"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/conditions"
 )
 
 const defaultMaxWait = 10 * time.Second
@@ -90,9 +91,6 @@ func (p *Policy) ClientOf(r *http.Request) (client admission.Client) {
 		addr = addr.Unmap()
 		client.Key = maphash.Comparable(seed, netip.PrefixFrom(addr, min(addr.BitLen(), network)).Masked())
 	}
-	if p != nil && len(p.critical) > 0 {
-		match, err := p.critical.AnyMatchWithError(r)
-		client.Critical = match && err == nil
-	}
+	client.Critical = p != nil && conditions.Matches(p.critical, r)
 	return client
 }
