@@ -2,6 +2,7 @@ package caddytest
 
 import (
 	"fmt"
+	"net"
 	"net/http"
 	"strings"
 	"testing"
@@ -226,4 +227,24 @@ func TestStuckRequestIsRescuedByAPeerThatItOnceFailedToConnectTo(t *testing.T) {
 	eventually(t, "all are at B", func() bool { return b.count() == 3 })
 	a.start()
 	equal(t, "failed", receive(t, failed), 0)
+}
+
+// Many servers answer a request whose connection is closing. Over TLS, that answer can be read between our close_notify and our close.
+func TestAnswerToOurOwnHangUpIsNotCounted(t *testing.T) {
+	forAll(t, http1, func(t *testing.T, tr transport) {
+		const n = 150
+		a := tr.upstream(t, "A").does(hangs)
+		c := startCaddy(t, "resilient_proxy %s {\n%s\n}", a, tr)
+		var clients []net.Conn
+		for range n {
+			conn, _ := c.dial("GET / HTTP/1.1\r\nHost: a\r\n\r\n")
+			clients = append(clients, conn)
+		}
+		eventually(t, "all are at A", func() bool { return a.count() == n })
+		for i, conn := range clients {
+			check(conn.Close())
+			eventually(t, "it ends", func() bool { return c.state(a).InFlight < n-i })
+		}
+		equal(t, "attempts that were canceled", c.metric(`caddy_resilient_proxy_attempts_total{outcome="canceled"`), n)
+	})
 }

@@ -74,7 +74,7 @@ func (p *Pool) NewConn(socket net.Conn, watcher *sockets.Watcher, options *Optio
 	} else {
 		c.in, c.out = bufio.NewReaderSize(c, inSize), bufio.NewWriterSize(c, outSize)
 	}
-	c.canceler.close, c.canceler.watcher = c.close, watcher
+	c.canceler.close, c.canceler.watcher = func() { c.abort(net.ErrClosed) }, watcher
 	if secure, ok := socket.(*tls.Conn); ok {
 		quiet := sockets.Quiet(secure.NetConn())
 		c.secure, c.quiet = true, func() bool { return quiet() && tlsBufferEmpty(secure) }

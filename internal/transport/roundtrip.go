@@ -43,6 +43,10 @@ func (t *Trip) doTransport(ctx context.Context, gate func() bool) (*http.Respons
 			return nil, outcome.Invalid(err)
 		}
 		res, err := rt.send(req)
+		if err == nil && ctx.Err() != nil { // it may be an answer to our own close_notify
+			_ = rt.own(res).Close()
+			err = context.Cause(ctx)
+		}
 		failure, again := rt.classify(err)
 		if failure == nil {
 			t.Endpoint.Pool.NoteKeepAlive(res.Header)
