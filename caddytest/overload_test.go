@@ -189,7 +189,7 @@ func queued(t *testing.T, options string) (c *instance, arrivals <-chan string, 
 	})
 	c = newCaddy(t)
 	c.globals = "servers {\ntrusted_proxies static 127.0.0.1\n}"
-	c.start("resilient_proxy %s {\nmax_requests 2\n%s\n}", a, options)
+	c.start("resilient_proxy %s {\n%s\n}", a, options)
 	for _, path := range []string{"/stays", "/first"} {
 		go c.get(path, "X-Forwarded-For: 2001:db8::1")
 		receive(t, paths)
@@ -199,7 +199,7 @@ func queued(t *testing.T, options string) (c *instance, arrivals <-chan string, 
 
 func TestQueueServesCriticalRequestsAndThenTheLightestClient(t *testing.T) {
 	t.Parallel()
-	c, arrivals, release := queued(t, "adaptive_limit 1m {\ncritical path /pay\ncritical header X-Staff *\n}")
+	c, arrivals, release := queued(t, "max_requests 2\nadaptive_limit 1m {\ncritical path /pay\ncritical header X-Staff *\n}")
 	for n, r := range [][2]string{{"/same-network", "2001:db8::2"}, {"/light", "2001:db8:1::1"}, {"/pay", "2001:db8::1"}} {
 		go c.get(r[0], "X-Forwarded-For: "+r[1])
 		c.awaitHeld(n + 1)
@@ -210,23 +210,41 @@ func TestQueueServesCriticalRequestsAndThenTheLightestClient(t *testing.T) {
 	}
 }
 
-func TestStandingQueueServesTheNewestFirst(t *testing.T) {
+func TestStandingQueueServesTheNewestFirstExceptUnderStocksOption(t *testing.T) {
 	t.Parallel()
-	c, arrivals, release := queued(t, "lb_try_duration 1m")
-	n := 0
-	eventually(t, "the queue has grown for a while", func() bool {
-		n++
-		go c.get(fmt.Sprint("/", n))
-		c.awaitHeld(n)
-		return c.pools()[0].Queue.WaitMillis > 3000
-	})
-	release <- struct{}{}
-	equal(t, "next at A", receive(t, arrivals), fmt.Sprint("/", n))
+	for option, newestFirst := range map[string]bool{"max_requests": true, "unhealthy_request_count": false} {
+		t.Run(option, func(t *testing.T) {
+			t.Parallel()
+			c, arrivals, release := queued(t, option+" 2\nlb_try_duration 1m")
+			n := 0
+			eventually(t, "the queue has grown for a while", func() bool {
+				n++
+				go c.get(fmt.Sprint("/", n))
+				c.awaitHeld(n)
+				return c.pools()[0].Queue.WaitMillis > 3000
+			})
+			if !newestFirst {
+				n = 1
+			}
+			release <- struct{}{}
+			equal(t, "next at A", receive(t, arrivals), fmt.Sprint("/", n))
+		})
+	}
+}
+
+func TestFilesThatSkipTheQueueNeitherHideItNorWait(t *testing.T) {
+	t.Parallel()
+	a := newUpstream(t, "A").does(workers(2)).on("/file", answers(200, "file"))
+	c := startCaddy(t, "resilient_proxy %s {\nadaptive_limit 1s\n}", a)
+	spike(t, func() { c.get("/file") })
+	c.spike()
+	c.awaitLimit(a)
+	eventually(t, "fifty files in a row are served", func() bool { return atOnce(50, func() reply { return c.get("/file") }) == 0 })
 }
 
 func TestQueuedRequestIsNotSentOnceItsClientLeavesOrItsWaitEnds(t *testing.T) {
 	t.Parallel()
-	c, arrivals, release := queued(t, "adaptive_limit 2s")
+	c, arrivals, release := queued(t, "max_requests 2\nadaptive_limit 2s")
 	conn, _ := c.dial(request("POST /left", "Content-Length: 3", "", "pay"))
 	c.awaitHeld(1)
 	check(conn.Close())

@@ -34,7 +34,7 @@ func (s *Selection) pickFrom(set *memberSet, among resort, now time.Time) *membe
 
 func (s *Selection) pickReachable(g *members.Group, from *members.Candidates, now time.Time) *members.Member {
 	for _, m := range from.Due {
-		if len(s.tried) == 0 && !s.held && !m.Full() && s.suitsTrial(g, m, now) {
+		if len(s.tried) == 0 && !s.held && !m.Full(s.route) && s.suitsTrial(g, m, now) {
 			return m
 		}
 	}
@@ -103,9 +103,9 @@ func (s *Selection) pickUnreachable(g *members.Group, list []*members.Member, no
 func (s *Selection) unusable(m *members.Member, now time.Time) bool {
 	switch _, tried := s.tried[m.Host]; {
 	case tried, s.raced && m.Host.Stalls >= maxStalls, s.held && m.Host.Down != nil:
-	case s.delivered && m.Host.Limit.Full():
+	case s.delivered && m.Host.AtLimit(s.route):
 		s.sawOverloaded = true
-	case m.AtMaxRequests(), m.Host.Limit.Full() && (m.Host.Limit.Proven() || now.Before(s.untilIfFull())):
+	case m.AtMaxRequests(), m.Host.AtLimit(s.route) && (m.Host.Limit.Proven() || now.Before(s.untilIfFull())):
 		s.sawFull, m.Host.Wanted = true, true
 	case len(s.tried) > 0 && s.mayProtect() && m.Record.Overloaded(now):
 		s.sawOverloaded = true
@@ -124,7 +124,7 @@ func (s *Selection) choose(g *members.Group, list []*members.Member, now time.Ti
 	}
 	// Most requests can use any member, and need no pass over the list.
 	if len(s.tried) == 0 && !s.held && s.pool.SlowStart == 0 && s.pool.selector == nil {
-		if m := s.applyPolicy(g, list, false, now); !m.Full() {
+		if m := s.applyPolicy(g, list, false, now); !m.Full(s.route) {
 			return m
 		}
 	}

@@ -33,6 +33,8 @@ func (s *Selection) acquire(ctx context.Context, now, until time.Time, onWait fu
 	s.mayWait = now.Before(until)
 	reason, poll := s.poll(now)
 	patience := admission.Patience{Arrival: s.arrival, Until: until, UntilIfFull: s.untilIfFull()}
+	// Newest first would lose requests that stock, given this option of its own, serves late.
+	patience.OldestFirst = s.pool.Passive.UnhealthyRequestCount > 0 && s.pool.Overload == nil
 	if s.Owner != nil && !s.asked && patience.Waits(reason, now) {
 		s.unlocked(func() {
 			s.fallsBack = !s.pool.AlwaysHold && s.Owner.HasFallback()

@@ -30,12 +30,12 @@ func (q *Queue) LongestWait(now time.Time) time.Duration {
 }
 
 // noteFull takes a request that begins to wait for a place.
-func (q *Queue) noteFull(now time.Time) {
+func (q *Queue) noteFull(oldestFirst bool, now time.Time) {
 	q.growth++
 	switch {
 	case q.full.Len() == 0:
 		q.standing, q.checked, q.checkedAt, q.growth = false, false, now, 1
-	case q.standing || now.Sub(q.checkedAt) < burstInterval:
+	case q.standing || oldestFirst || now.Sub(q.checkedAt) < burstInterval:
 	case q.checked && q.growth >= 0:
 		q.standing = true
 		for _, l := range q.lanes {

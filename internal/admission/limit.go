@@ -19,6 +19,8 @@ const (
 	// So many clients in a row that gave up, with no answer between, show a backlog that is too long to measure.
 	maxGivenUp = 8
 	leastGuess = 2
+
+	memory = 16 // rounds
 )
 
 type phase uint8
@@ -46,6 +48,8 @@ type Limit struct {
 	before       measurement // the latest probe's cut
 	floor        measurement // with no queue
 	climbing     bool        // no answer has waited since
+	testsCeiling bool        // the probe does
+	ceiling      ceiling
 	probedAt     time.Time
 	freedAtProbe uint64
 	metAt        time.Time
@@ -59,6 +63,7 @@ type counts struct {
 	freed          uint64
 	latency        time.Duration // the last round's mean
 	usual          measurement   // the places taken and the latency, with no limit
+	usualRounds    int
 }
 
 type measurement struct {
@@ -68,7 +73,6 @@ type measurement struct {
 
 // add makes m a moving average, which no one round can move far.
 func (m *measurement) add(next measurement) {
-	const memory = 16
 	if m.latency == 0 {
 		*m = next
 	}
@@ -153,7 +157,7 @@ func (l *Limit) NoteAnswer(p Place, took time.Duration, now time.Time) {
 	case !measures && r.answers >= evidenceAnswers && length >= r.quickest.took/8:
 		l.latency = r.mean()
 		l.weigh(now)
-	case measures && (r.answers >= measuredAnswers && freed >= l.size || length > time.Second+2*r.mean()):
+	case measures && (r.answers >= l.answersToMeasure() && freed >= l.size || length > time.Second+2*r.mean()):
 		l.latency = r.mean()
 		l.adjust(freed/float64(length), now)
 	default:
@@ -162,12 +166,20 @@ func (l *Limit) NoteAnswer(p Place, took time.Duration, now time.Time) {
 	*r = round{}
 }
 
+func (l *Limit) answersToMeasure() int {
+	if l.testsCeiling {
+		return 3 * measuredAnswers
+	}
+	return measuredAnswers
+}
+
 // weigh follows a round of evidence. By the time that answers show a queue, it is far longer than they show.
 // So a suspicion is enough for a cap, which costs little, while the backlog has time to make more steps.
 func (l *Limit) weigh(now time.Time) {
 	steps := l.rise.steps
 	if l.phase == unlimited && steps == 0 {
 		l.usual.add(measurement{float64(l.places + 1), l.latency})
+		l.usualRounds++
 	}
 	switch {
 	case l.phase == probing: // the backlog from before the first cut is only now showing its length
@@ -178,7 +190,7 @@ func (l *Limit) weigh(now time.Time) {
 		}
 	case l.rise.steps >= sureSteps:
 		l.size, l.floor = float64(l.places), l.usual
-		l.probe(1-min(l.rise.last.queued(), mostInOrder), now)
+		l.probe(max(1-min(l.rise.last.queued(), mostInOrder), min(l.leastWorkers()/l.size, deepestProbe)), now)
 	default:
 		l.cap(float64(l.places), now)
 	}
@@ -195,6 +207,8 @@ func (l *Limit) Expire(now time.Time) {
 	}
 	switch {
 	case l.phase == unlimited, l.phase == capped && now.Before(l.cappedUntil):
+	case l.phase == probing && !l.proven && l.places < l.Size()/2 && now.Sub(l.metAt) > 2*capMetWithin: // it was a burst, and has passed
+		l.Drop()
 	case l.phase == capped && now.Sub(l.metAt) < capMetWithin: // to lift it at once would put all that are waiting in the queue, if there is one
 		l.cap(capGrowth*l.size, now)
 	case l.phase == capped:

@@ -24,6 +24,14 @@ func (l *Limit) probe(share float64, now time.Time) {
 	l.phase, l.size, l.measuredFrom, l.probedAt, l.metAt = probing, max(math.Floor(l.size*share), 1), l.sent, now, now
 }
 
+// leastWorkers is how many requests the upstream has long been seen to have without a queue.
+func (l *Limit) leastWorkers() float64 {
+	if l.usualRounds < memory {
+		return 1
+	}
+	return max(l.usual.size, 1)
+}
+
 func targetWait(latency time.Duration) time.Duration {
 	return max(minTarget, time.Duration(targetShare*float64(latency)))
 }
@@ -35,6 +43,7 @@ func (l *Limit) adjust(rate float64, now time.Time) {
 		return
 	}
 	target, wait := targetWait(l.floor.latency), l.latency-l.floor.latency
+	l.ceiling.noteRound(l.latency)
 	// By Little's law, this many more requests make that much more wait.
 	size := l.size + rate*float64(target-wait)
 	l.climbing = l.climbing && wait < target/2
@@ -42,16 +51,23 @@ func (l *Limit) adjust(rate float64, now time.Time) {
 		size = max(size, (1+targetShare)*l.size)
 	}
 	switch {
+	case l.ceiling.binds(l.latency) && l.places >= leastCeiling-1 && l.probeIsDue(now): // met or not, since the queue may be partly ours
+		l.size, l.testsCeiling = min(l.size, float64(l.places+1)), true
+		l.probe(routineProbe, now)
 	case l.metAt.Before(l.round.first.at): // the load sets the pace, so there is nothing to learn
 	case wait > 2*target, wait > target/2 && l.probeIsDue(now):
 		l.probe(routineProbe, now)
 	default:
-		l.size, l.measuredFrom = min(max(size, l.floor.size), 2*l.size), l.sent
+		l.size, l.measuredFrom = l.ceiling.bound(min(max(size, l.floor.size), 2*l.size), measurement{l.size, l.latency}), l.sent
 	}
 }
 
 // endProbe takes the round that follows a cut, and cuts again, undoes it or settles.
 func (l *Limit) endProbe(rate float64, now time.Time) {
+	if l.testsCeiling {
+		l.testsCeiling = false
+		l.ceiling.noteCut(l.latency)
+	}
 	// In a queue, answers get quicker in proportion to the cut. Half of that will do.
 	half := (1 + l.size/l.before.size) / 2
 	helped := float64(l.latency) < half*float64(l.before.latency)
@@ -62,7 +78,7 @@ func (l *Limit) endProbe(rate float64, now time.Time) {
 	case !helped && !l.proven:
 		l.rise = rise{}
 		l.cap(capGrowth*l.before.size, now)
-	case helped && l.size > 1 && l.latency > l.floor.latency+targetWait(l.floor.latency)/3:
+	case helped && l.size > l.leastWorkers() && l.latency > l.floor.latency+targetWait(l.floor.latency)/3:
 		l.proven = true
 		l.probe(max(float64(l.floor.latency)/float64(l.latency), deepestProbe), now)
 	default:
@@ -71,6 +87,8 @@ func (l *Limit) endProbe(rate float64, now time.Time) {
 			l.size = l.before.size
 		}
 		l.size *= 1 + targetShare
+		l.ceiling.noteFloor(l.latency, l.size)
+		l.size = l.ceiling.bound(l.size, l.floor)
 	}
 }
 

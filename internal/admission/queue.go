@@ -47,6 +47,8 @@ type Patience struct {
 	Arrival time.Time
 	// Until is for any reason, and UntilIfFull for that one, if it is later.
 	Until, UntilIfFull time.Time
+	// OldestFirst keeps the queue from standing.
+	OldestFirst bool
 }
 
 func (p Patience) until(reason Reason) time.Time {
@@ -150,7 +152,7 @@ func (q *Queue) listOf(reason Reason) *list.List {
 // insert puts w last. But a request that found the outage for itself is older than those that came meanwhile.
 func (q *Queue) insert(w *waiter, reason Reason, now time.Time) {
 	if reason == Full {
-		q.noteFull(now)
+		q.noteFull(w.OldestFirst, now)
 		q.enterLane(w, false)
 	}
 	waiters := q.listOf(reason)

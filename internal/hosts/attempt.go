@@ -50,7 +50,11 @@ func (h *Host) Begin(route uint64, backend Backend, now time.Time) Attempt {
 		h.Ejection.Extend(now)
 		h.review(now)
 	}
-	return Attempt{Host: h, Start: now, begun: now, route: route, backend: backend, place: h.Limit.Take(now), judged: h.Record.Begin(r.routes.Get(route), r.Picks, now)}
+	a := Attempt{Host: h, Start: now, begun: now, route: route, backend: backend, judged: h.Record.Begin(r.routes.Get(route), r.Picks, now)}
+	if !a.judged.Route.Bypasses() {
+		a.place = h.Limit.Take(now)
+	}
+	return a
 }
 
 // FailsOnPeers reports whether the attempt's route has lately done nothing but fail on the other hosts.

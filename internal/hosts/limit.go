@@ -13,12 +13,21 @@ func (a *Attempt) noteLimit(result outlier.Result, took time.Duration, now time.
 	switch {
 	case !a.Host.registry.rules.LearnsLimit:
 	case result == outlier.Success && took >= 0:
-		limit.NoteAnswer(a.place, took, now)
+		a.judged.Route.NoteTook(took, now)
+		if !a.judged.Route.Bypasses() {
+			limit.NoteAnswer(a.place, took, now)
+		}
 	case result == outlier.Abandoned || result == outlier.GivenUp:
 		if _, late := a.judged.Route.Timing(took); late && took >= outlier.MinPatience {
+			a.judged.Route.NoteTook(took, now)
 			limit.NoteGivenUp(now)
 		}
 	}
+}
+
+// AtLimit reports whether the learned limit has no place for a request to the route with that key.
+func (h *Host) AtLimit(route uint64) bool {
+	return h.Limit.Full() && !h.registry.routes.Peek(route).Bypasses()
 }
 
 func (a *Attempt) freePlace() {

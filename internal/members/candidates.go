@@ -13,8 +13,8 @@ type Member struct {
 	MaxRequests int
 }
 
-// Full reports whether it is at max_requests, or at its learned limit.
-func (m *Member) Full() bool { return m.AtMaxRequests() || m.Host.Limit.Full() }
+// Full reports whether it is at max_requests, or at its learned limit for that route.
+func (m *Member) Full(route uint64) bool { return m.AtMaxRequests() || m.Host.AtLimit(route) }
 
 // AtMaxRequests reports whether it is at the operator's limit.
 func (m *Member) AtMaxRequests() bool { return m.MaxRequests > 0 && m.Host.Load >= m.MaxRequests }

@@ -30,6 +30,7 @@ type Load struct {
 	Sudden     bool    // there is no calm before
 	Flood      float64 // one client's requests a second, while it is changed
 	Polls      int     // clients that make one long poll after another
+	Files      float64 // requests a second that take no worker
 	Bursts     bool    // of 80, every 3 s
 	Length     time.Duration
 }
@@ -39,6 +40,7 @@ type Request struct {
 	At, Work time.Duration
 	Idle     time.Duration // a long poll's wait, which takes no worker
 	Floods   bool
+	File     string // if it takes no worker
 }
 
 // Reply is how a Request went.
@@ -133,6 +135,9 @@ func (l Load) Requests(seed uint64) (requests []Request) {
 	for at := time.Second; l.Bursts && at < end; at += 3 * time.Second {
 		add(800, at, at+100*time.Millisecond, 1, false)
 	}
+	Arrivals(random, l.Files, 0, end, func(at time.Duration) {
+		requests = append(requests, Request{At: at, File: fmt.Sprint("file", random.IntN(40))})
+	})
 	for range l.Polls {
 		for at := from + seconds(random.Float64()); at < end; {
 			idle := seconds(math.Pow(30, random.Float64()))
@@ -146,7 +151,7 @@ func (l Load) Requests(seed uint64) (requests []Request) {
 
 // Path is the request's, with its times for an app to read.
 func (r Request) Path() (path, query string) {
-	if r.Idle > 0 {
+	if path = r.File; r.Idle > 0 {
 		path = "poll"
 	}
 	return "/" + path, fmt.Sprintf("work=%d&idle=%d", r.Work.Microseconds(), r.Idle.Microseconds())

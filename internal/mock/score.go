@@ -14,6 +14,7 @@ type Score struct {
 	WorkP90      time.Duration
 
 	Failed, FailedAfter int // the second, of those sent from 1 s after the change ended
+	FilesFailed         int
 	P99, PollP99        time.Duration
 }
 
@@ -25,6 +26,11 @@ func (l Load) Score(replies []Reply) (s Score) {
 	var works, settled, waits, pollWaits []time.Duration
 	for _, r := range replies {
 		switch {
+		case r.File != "":
+			if !r.Served {
+				s.FilesFailed++
+			}
+			continue
 		case !r.Served && r.At > to+time.Second:
 			s.Failed, s.FailedAfter = s.Failed+1, s.FailedAfter+1
 		case !r.Served:

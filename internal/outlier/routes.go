@@ -6,6 +6,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/admission"
 )
 
 const (
@@ -83,7 +85,7 @@ func (t *Routes) Get(key uint64) *Route {
 	if t.byKey == nil {
 		t.byKey = make(map[uint64]*Route)
 	}
-	route := &Route{key: key}
+	route := &Route{key: key, Bypass: t.unseen.Bypass}
 	t.byKey[key] = route
 	if len(t.kept) < maxRoutes {
 		t.kept = append(t.kept, route)
@@ -121,6 +123,7 @@ type Route struct {
 	queueLimit time.Duration
 
 	quickness
+	admission.Bypass
 
 	futileHedges int
 	hedgedAt     time.Time

@@ -26,10 +26,12 @@ type draw struct {
 	fault     fault
 	requests  []request
 
-	learnsLimit bool
-	proxies     int           // that share the upstreams, if more than one
-	quantum     time.Duration // if not 0, the workers are cores, and requests take turns on them
-	retries     int           // that a client makes when its request fails
+	learnsLimit   bool
+	proxies       int           // that share the upstreams, if more than one
+	quantum       time.Duration // if not 0, the workers are cores, and requests take turns on them
+	moreWorkers   int
+	moreWorkersAt time.Duration
+	retries       int // that a client makes when its request fails
 }
 
 type route struct {

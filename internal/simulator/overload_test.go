@@ -31,9 +31,11 @@ func score(l mock.Load, r *run) mock.Score {
 	var replies []mock.Reply
 	for i := range r.clients {
 		c := &r.clients[i]
-		replies = append(replies, mock.Reply{
-			Request: mock.Request{At: c.at, Work: c.work, Idle: c.idle, Floods: c.from == "flood"}, Served: c.served, Took: c.took, Ended: c.endedAt,
-		})
+		request := mock.Request{At: c.at, Work: c.work, Idle: c.idle, Floods: c.from == "flood"}
+		if c.work == 0 {
+			request.File = c.path
+		}
+		replies = append(replies, mock.Reply{Request: request, Served: c.served, Took: c.took, Ended: c.endedAt})
 	}
 	return l.Score(replies)
 }
@@ -64,7 +66,11 @@ func TestOverloadIsSurvived(t *testing.T) {
 		"Three proxies":   func(d *draw) { d.proxies = 3 },
 		"Three upstreams": func(d *draw) { d.upstreams, d.workers = 3, 4 },
 	}
-	loads := append(slices.Clone(mock.Overloads), mock.Spike("Among long polls", 12, 0.05, func(l *mock.Load) { l.Polls = 200 }))
+	loads := append(slices.Clone(mock.Overloads),
+		mock.Spike("Among long polls", 12, 0.05, func(l *mock.Load) { l.Polls = 200 }),
+		mock.Spike("Among files that take no worker", 12, 0.05, func(l *mock.Load) { l.Files = 300 }),
+		mock.Spike("Two workers at 5 ms", 2, 0.005, nil),
+		mock.Spike("The same, among files", 2, 0.005, func(l *mock.Load) { l.Files = 300 }))
 	for name := range layouts {
 		loads = append(loads, mock.Spike(name, 12, 0.05, nil))
 	}
@@ -76,8 +82,8 @@ func TestOverloadIsSurvived(t *testing.T) {
 		s := score(l, simulate(t, d, false, 0))
 		// A limit that is told the workers, with a first-in, first-out queue of 1 s, adds that second to every request.
 		p90 := float64(s.SettledP90) / float64(time.Second+s.WorkP90)
-		if s.Useful < 0.9 || p90 > 0.5 || s.FailedAfter > 0 {
-			t.Errorf("seed %d: served %.3f of capacity, with %.2f of a told limit's p90, and %d failed afterwards", seed, s.Useful, p90, s.FailedAfter)
+		if s.Useful < 0.9 || p90 > 0.5 || s.FailedAfter+s.FilesFailed > 0 {
+			t.Errorf("seed %d: served %.3f of capacity, with %.2f of a told limit's p90; %d failed afterwards, and %d files", seed, s.Useful, p90, s.FailedAfter, s.FilesFailed)
 		}
 		return []float64{s.Useful, p90, float64(s.FailedAfter)}
 	})
@@ -124,5 +130,60 @@ func TestSmallAppIsCappedOnSuspicion(t *testing.T) {
 		if s := score(l, simulate(t, drawLoad(l, seed, mock.Patience), false, 0)); s.Useful < 0.9 {
 			t.Errorf("seed %d: served %.3f of capacity", seed, s.Useful)
 		}
+	}
+}
+
+const longOverload = 4 * time.Minute
+
+func lastMinute(r *run) (servedRate float64, median time.Duration) {
+	waits := []time.Duration{mock.Patience}
+	for i := range r.clients {
+		if c := &r.clients[i]; c.served && c.endedAt > longOverload-time.Minute && c.endedAt < longOverload {
+			waits = append(waits, c.took)
+		}
+	}
+	slices.Sort(waits)
+	return float64(len(waits)-1) / 60, waits[len(waits)/2]
+}
+
+// Each probe starts from what the last one found, so their errors could add up. Each of these apps can serve 60 requests a second.
+func TestLimitFollowsTheAppThroughALongOverload(t *testing.T) {
+	// slower makes the work 4 times as long from the first minute on, or until then.
+	slower := func(d *draw, later bool) {
+		for i, r := range d.requests {
+			if r.at > time.Minute == later {
+				d.requests[i].work *= 4
+			}
+		}
+	}
+	cases := map[string]func(*draw){
+		"One proxy":                              func(*draw) {},
+		"Three proxies":                          func(d *draw) { d.proxies = 3 },
+		"Turns quicker":                          func(d *draw) { slower(d, false) },
+		"Turns slower, with 4 times the workers": func(d *draw) { slower(d, true); d.moreWorkers, d.moreWorkersAt = 18, time.Minute },
+		"Gains workers":                          func(d *draw) { d.workers, d.moreWorkers, d.moreWorkersAt = 2, 4, time.Minute },
+		"Loses workers":                          func(d *draw) { d.workers, d.moreWorkers, d.moreWorkersAt = 8, -2, time.Minute },
+	}
+	var loads []mock.Load
+	for name := range cases {
+		loads = append(loads, mock.Spike(name, 6, 0.1, func(l *mock.Load) { l.Calm, l.Rate, l.Sudden, l.Length = 90, 10, true, longOverload }))
+	}
+	eachSeed(t, loads, []string{"served", "median in seconds"}, func(t *testing.T, l mock.Load, seed uint64) []float64 {
+		d := drawLoad(l, seed, mock.Patience)
+		cases[l.Name](d)
+		rate, median := lastMinute(simulate(t, d, false, 0))
+		if rate < 0.9*60 || median > mock.Patience/2 {
+			t.Errorf("seed %d: in the last minute, served %.0f a second, with a median of %v", seed, rate, median)
+		}
+		return []float64{rate / 60, median.Seconds()}
+	})
+}
+
+// In this one, a probe begins as a burst ends, and would take the next burst's first answers for its own success.
+func TestProbeEndsWithItsBurst(t *testing.T) {
+	l := mock.HarmlessLoads[slices.IndexFunc(mock.HarmlessLoads, func(l mock.Load) bool { return l.Bursts })]
+	d := drawLoad(l, 5, time.Minute)
+	if stock, ours := score(l, simulate(t, d, true, 0)), score(l, simulate(t, d, false, 0)); ours.P99 > stock.P99*11/10 {
+		t.Errorf("the p99 is %v, against stock's %v", ours.P99, stock.P99)
 	}
 }

@@ -115,13 +115,21 @@ func (u *upstream) accept(r *request, random *rand.Rand) *job {
 	case j.effect != "" && f.cheap, j.effect == "hang":
 		j.work = min(j.work, 200*time.Microsecond)
 	}
+	if r.work == 0 { // a server in front of the workers answers it
+		close(j.done)
+		return j
+	}
 	u.jobs[j], j.place = true, u.queue.PushBack(j)
 	u.startWork()
 	return j
 }
 
 func (u *upstream) startWork() {
-	for u.queue.Len() > 0 && (u.workers == 0 || u.working < u.workers) {
+	workers := u.workers
+	if time.Since(u.start) > u.moreWorkersAt {
+		workers += u.moreWorkers
+	}
+	for u.queue.Len() > 0 && (workers == 0 || u.working < workers) {
 		j := u.queue.Remove(u.queue.Front()).(*job)
 		u.working++
 		turn := min(j.work, cmp.Or(u.quantum, j.work))
