@@ -5,7 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/deploy"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyevents"
@@ -28,7 +31,7 @@ var running struct {
 }
 
 // App gathers one config's resilient_proxy handlers, and passes their state from
-// one config to the next. The first handler loads it; it takes no configuration.
+// one config to the next. The first handler loads it.
 //
 // A config goes through four steps, and can be rejected after any:
 //
@@ -37,6 +40,10 @@ var running struct {
 //	Handle      the "started" event: probes begin, and the admin API shows these pools
 //	Cleanup     what no later config has kept is let go
 type App struct {
+	// Share drains and switches with the instances that have this name and the same storage. Default: keep them to this instance
+	Fleet string `json:"fleet,omitempty"`
+
+	deploys  *deploy.Config
 	events   *caddyevents.App
 	handlers []*handlerState
 	byConfig map[string]*handlerState
@@ -54,6 +61,16 @@ func (*App) CaddyModule() caddy.ModuleInfo {
 // Provision implements caddy.Provisioner.
 func (a *App) Provision(ctx caddy.Context) error {
 	a.byConfig, a.names, a.bind = make(map[string]*handlerState), make(map[string]bool), sync.OnceFunc(a.bindHandlers)
+	if err := checkFleet(a.Fleet); err != nil {
+		return err
+	}
+	var previous *deploy.Config
+	running.Lock()
+	if len(running.apps) > 0 {
+		previous = running.apps[len(running.apps)-1].deploys
+	}
+	running.Unlock()
+	a.deploys = deploy.Open(previous, ctx.Storage(), strings.ToLower(a.Fleet))
 	events, err := ctx.App("events")
 	if err != nil {
 		return err
@@ -98,6 +115,7 @@ func (a *App) bindHandlers() {
 		snapshot.Add(s.proxy.Pool.Hosts)
 	}
 	predecessors := matchPredecessors(a.handlers, old)
+	keyPools(a.handlers, predecessors, a.names)
 	namePools(a.handlers, predecessors, a.names)
 	for _, s := range a.handlers {
 		s.bind(predecessors[s], snapshot)
@@ -105,6 +123,15 @@ func (a *App) bindHandlers() {
 			s.closePool(new(sync.WaitGroup))
 		}
 	}
+	a.deploys.Prepare(a.pools())
+}
+
+func (a *App) pools() []deploy.Pool {
+	pools := make([]deploy.Pool, len(a.handlers))
+	for i, s := range a.handlers {
+		pools[i] = deploy.Pool{Pool: s.proxy.Pool, Key: s.key, FormerKey: s.formerKey}
+	}
+	return pools
 }
 
 // Handle takes the "started" event, the first sign that a config has been accepted.
@@ -126,12 +153,13 @@ func (a *App) Handle(context.Context, caddy.Event) error {
 }
 
 func (a *App) activate() {
-	pools := make([]admin.Pool, len(a.handlers))
+	pools, shown := a.pools(), make([]admin.Pool, len(a.handlers))
 	for i, s := range a.handlers {
 		s.activate()
-		pools[i] = admin.Pool{Pool: s.proxy.Pool, History: s.proxy.History, Probes: s.probes}
+		shown[i] = admin.Pool{Pool: pools[i], History: s.proxy.History}
 	}
-	admin.Publish(pools)
+	a.deploys.Activate(pools)
+	admin.Publish(shown, a.deploys.Manager)
 }
 
 // Start implements caddy.App. It does not mean that the config was accepted.
@@ -156,9 +184,14 @@ func (a *App) Cleanup() error {
 	}
 	switch {
 	case at == 0 && len(running.apps) == 0:
-		admin.Publish(nil)
+		admin.Publish(nil, a.deploys.Manager)
+		a.deploys.Close(caddy.Exiting())
 	case at == len(running.apps): // it was rejected after it had started
-		running.apps[at-1].activate()
+		previous := running.apps[at-1]
+		for s, from := range matchPredecessors(previous.handlers, a.handlers) {
+			s.formerKey = from.key
+		}
+		previous.activate()
 	}
 	for _, s := range a.handlers {
 		s.close(&closing)

@@ -2,7 +2,6 @@ package resilientproxy
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -14,7 +13,6 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/directive"
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
 
 func init() {
@@ -26,10 +24,14 @@ type parser struct {
 	*Handler
 	head     line
 	forStock []line
-	sources  [][]line // the "to" and "dynamic" lines of each named backend
+	blocks   []backendBlock
 	matchers map[string]caddyhttp.ResponseMatcher
 	seen     map[string]line
-	backup   *upstreams.Backend
+	backup   *Backend
+}
+
+func newParser(head line) *parser {
+	return &parser{Handler: new(Handler), head: head.withoutCommas(), matchers: make(map[string]caddyhttp.ResponseMatcher), seen: make(map[string]line)}
 }
 
 // parseCaddyfile parses the directive. Beside every subdirective of reverse_proxy, it takes:
@@ -43,6 +45,9 @@ type parser struct {
 //	        weight       <n>
 //	        priority     <n>
 //	        max_requests <n>
+//	        transport    ...
+//	        header_up    ...
+//	        health_*, ready_*
 //	    }
 //	    backup   <upstreams...>
 //	    failover [unavailable] [invalid]
@@ -95,7 +100,7 @@ type stockParser func(*caddyfile.Dispenser, *reverseproxy.Handler) error
 
 func parseHandler(d *caddyfile.Dispenser, parseStock stockParser) (*Handler, error) {
 	head, body := splitBlock(d)
-	p := parser{Handler: new(Handler), head: head.withoutCommas(), matchers: make(map[string]caddyhttp.ResponseMatcher), seen: make(map[string]line)}
+	p := newParser(head)
 	// Matchers first, since retry_on may stand above the one that it names.
 	for i, l := range body {
 		body[i] = l.normalized()
@@ -111,6 +116,9 @@ func parseHandler(d *caddyfile.Dispenser, parseStock stockParser) (*Handler, err
 		}
 	}
 	if err := p.parseRest(parseStock); err != nil {
+		return nil, err
+	}
+	if err := cmp.Or(p.checkSchemes(), p.finishBackends()); err != nil {
 		return nil, err
 	}
 	if err := p.validate(); err != nil {
@@ -152,32 +160,15 @@ func (p *parser) parse(l line) error {
 
 func (p *parser) parseRest(parseStock stockParser) error {
 	var stock reverseproxy.Handler
-	own := append([]line{p.head}, named("to", p.forStock)...)
-	if err := checkAddresses(own, false); err != nil {
+	if err := checkAddresses(append([]line{p.head}, named("to", p.forStock)...), false); err != nil {
 		return err
 	}
-	head, body := p.head, p.forStock
-	if len(p.sources) > 0 {
-		// Stock infers the transport from the addresses, so it gets those of every backend that have a scheme.
-		schemed, err := p.checkSchemes(own)
-		if err != nil {
-			return err
-		}
-		head, body = head[:1], slices.Concat(schemed, slices.DeleteFunc(slices.Clone(body), func(l line) bool { return l.name() == "to" }))
-	}
-	if err := parseStock(joinBlock(head, body), &stock); err != nil {
+	if err := parseStock(joinBlock(p.head, p.forStock), &stock); err != nil {
 		if strings.HasPrefix(err.Error(), "unrecognized subdirective") {
 			ours := strings.Join(slices.Sorted(maps.Keys(options)), ", ")
 			return fmt.Errorf("%w: expected a subdirective of reverse_proxy, or adaptive_limit, backend, backup, %s", err, ours)
 		}
 		return err
-	}
-	if len(p.sources) > 0 {
-		var topLevel reverseproxy.Handler
-		if err := topLevel.UnmarshalCaddyfile(joinBlock(p.head, own[1:])); err != nil {
-			return err
-		}
-		stock.Upstreams = topLevel.Upstreams
 	}
 	if stock.LoadBalancing != nil {
 		made(&p.LoadBalancing).LoadBalancing = *stock.LoadBalancing
@@ -190,78 +181,6 @@ func (p *parser) parseRest(parseStock stockParser) error {
 	}
 	stock.LoadBalancing, stock.HealthChecks = nil, nil
 	p.Stock = Stock(stock)
-	return nil
-}
-
-func (p *parser) parseBackend(l line) error {
-	head, body := splitBlock(caddyfile.NewDispenser(l))
-	if len(head) < 2 {
-		return l.wrap(errors.New("backend: expected backend <name> [<upstreams...>]"))
-	}
-	b := &upstreams.Backend{Name: head[1].Text}
-	if strings.ContainsAny(b.Name, ":/") {
-		return l.wrap(fmt.Errorf("backend: expected a name before the upstreams, got the address %q", b.Name))
-	}
-	var sources []line
-	if len(head) > 2 {
-		sources = append(sources, slices.Concat(head[:1], head[2:]).renamed("to"))
-	}
-	seen := make(map[string]bool)
-	for _, l := range body {
-		var err error
-		l = l.normalized()
-		switch l.name() {
-		case "to", "dynamic":
-			sources = append(sources, l)
-			continue
-		case "weight":
-			b.Weight = new(int)
-			*b.Weight, err = l.integer(upstreams.MaxWeight)
-		case "priority":
-			b.Priority, err = l.integer(upstreams.MaxPriority)
-		case "max_requests":
-			b.MaxRequests, err = l.integer(maxCount)
-		default:
-			err = l.wrap(fmt.Errorf("backend: expected to, dynamic, weight, priority or max_requests, got %q", l.name()))
-		}
-		if err == nil && seen[l.name()] {
-			err = l.wrap(fmt.Errorf("%s is repeated: expected it once", l.name()))
-		}
-		seen[l.name()] = true
-		if err != nil {
-			return err
-		}
-	}
-	return p.addBackend(b, l, sources)
-}
-
-func (p *parser) parseBackup(l line) error {
-	if _, err := l.args(1, maxCount, "<upstreams...>"); err != nil {
-		return err
-	}
-	if p.backup == nil {
-		p.backup = &upstreams.Backend{Name: "backup", Priority: 1}
-	}
-	return p.addBackend(p.backup, l, []line{l.renamed("to")})
-}
-
-// addBackend has stock's parser read a backend's "to" and "dynamic" lines.
-func (p *parser) addBackend(b *upstreams.Backend, at line, sources []line) error {
-	if err := checkAddresses(named("to", sources), true); err != nil {
-		return err
-	}
-	var stock reverseproxy.Handler
-	if err := stock.UnmarshalCaddyfile(joinBlock(at[:1], sources)); err != nil {
-		return err
-	}
-	b.Upstreams, b.DynamicUpstreamsRaw = append(b.Upstreams, stock.Upstreams...), stock.DynamicUpstreamsRaw
-	p.sources = append(p.sources, sources)
-	switch twin := slices.IndexFunc(p.Backends, func(other *upstreams.Backend) bool { return other.Name == b.Name }); {
-	case twin < 0:
-		p.Backends = append(p.Backends, b)
-	case p.Backends[twin] != b:
-		return at.wrap(upstreams.ValidateBackends([]*upstreams.Backend{b, b}))
-	}
 	return nil
 }
 

@@ -1,7 +1,6 @@
 package resilientproxy
 
 import (
-	"cmp"
 	"encoding/json"
 	"fmt"
 	"slices"
@@ -40,50 +39,58 @@ func schemeOf(address string) string {
 	return ""
 }
 
-// checkSchemes refuses a backend that would get its scheme from another's address, since
-// a pool has one transport. It returns the addresses that have a scheme, each as a "to" line.
-func (p *parser) checkSchemes(topLevel []line) (schemed []line, err error) {
-	var bare line // the first source of a backend with no scheme
-	var scheme string
-	for i, sources := range append([][]line{slices.Concat(topLevel, named("dynamic", p.forStock))}, p.sources...) {
-		var first line
-		before := len(schemed)
-		for _, l := range sources {
-			addresses := l[1:]
-			if l.name() == "dynamic" {
-				addresses = l[:1]
-			}
-			for _, token := range addresses {
-				if found := schemeOf(token.Text); found != "" {
-					scheme, schemed = found, append(schemed, line{token, token}.renamed("to"))
-				} else if first == nil {
-					first = line{token}
-				}
+// schemeAmong returns the scheme that the sources have, and the first that has none.
+func schemeAmong(sources []line) (scheme string, bare line) {
+	for _, l := range sources {
+		addresses := l[1:]
+		if l.name() == "dynamic" {
+			addresses = l[:1]
+		}
+		for _, token := range addresses {
+			if found := schemeOf(token.Text); found != "" {
+				scheme = found
+			} else if bare == nil {
+				bare = line{token}
 			}
 		}
-		// Stock lets one address give the scheme to the others of the top level, and to a dynamic source.
-		if hasScheme := len(schemed) > before; bare == nil && (!hasScheme || i > 0 && len(named("dynamic", sources)) == 0) {
-			bare = first
-		}
 	}
-	if bare == nil || cmp.Or(scheme, "http") == "http" || p.transportSpeaks(scheme) {
-		return schemed, nil
-	}
-	option := "tls"
-	if scheme == "h2c" {
-		option = "versions h2c"
-	}
-	return nil, bare.wrap(fmt.Errorf("%q has no scheme, and another upstream has %s://, which the whole pool would speak: "+
-		"expected %[2]s:// on every address, or \"transport http\" with %q", bare.name(), scheme, option))
+	return scheme, bare
 }
 
-// transportSpeaks reports whether the transport's own options ask for https or h2c.
-func (p *parser) transportSpeaks(scheme string) bool {
-	var stock reverseproxy.Handler
-	var transport reverseproxy.HTTPTransport
-	if stock.UnmarshalCaddyfile(joinBlock(p.head[:1], named("transport", p.forStock))) != nil {
-		return true // the mistake is reported with the rest of the block
+// checkSchemes refuses an address with no scheme beside one with https:// or h2c://, unless its transport says what it speaks.
+// Its author may have meant it to share that scheme, and would otherwise lose TLS without a word.
+func (p *parser) checkSchemes() error {
+	topLevel := backendBlock{sources: slices.Concat([]line{p.head}, named("to", p.forStock), named("dynamic", p.forStock))}
+	blocks := append([]backendBlock{topLevel}, p.blocks...)
+	schemes := make(map[string]bool)
+	for _, b := range blocks {
+		scheme, _ := schemeAmong(b.sources)
+		schemes[scheme] = true
 	}
+	for i, b := range blocks {
+		// Stock lets one address give the scheme to the others of the top level, and to a dynamic source.
+		own, bare := schemeAmong(b.sources)
+		isDynamic := len(named("dynamic", b.sources)) > 0
+		if bare == nil || own != "" && (i == 0 || isDynamic) || isDynamic && b.transport != nil {
+			continue
+		}
+		for _, s := range [...]struct{ scheme, option string }{{"https", "tls"}, {"h2c", "versions h2c"}} {
+			if schemes[s.scheme] && !p.transportSpeaks(b.transport, s.scheme) && !p.transportSpeaks(named("transport", p.forStock), s.scheme) {
+				return bare.wrap(fmt.Errorf("%q has no scheme, and another upstream has %s://: "+
+					"expected http:// or %[2]s:// on every address, or \"transport http\" with %q", bare.name(), s.scheme, s.option))
+			}
+		}
+	}
+	return nil
+}
+
+// transportSpeaks reports whether a transport's own options ask for https or h2c, or it has no use for a scheme.
+func (p *parser) transportSpeaks(lines []line, scheme string) bool {
+	stock, err := p.stockOf(lines)
+	if err != nil || !decodeTransport(stock.TransportRaw).isHTTP() {
+		return true // a mistake is reported with the rest of its block
+	}
+	var transport reverseproxy.HTTPTransport
 	_ = json.Unmarshal(stock.TransportRaw, &transport) // with none, it speaks neither
 	return scheme == "https" && transport.TLS != nil || slices.Contains(transport.Versions, scheme)
 }

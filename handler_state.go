@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"slices"
 	"sync"
 	"time"
 
@@ -25,12 +26,15 @@ import (
 
 // handlerState is the running form of a handler, and of any that are identical to it.
 type handlerState struct {
-	config     string   // the handler's JSON
-	origins    []string // the addresses and names that its upstreams come from
-	namedAfter string   // the upstream that an unnamed pool is named after
-	pool       upstreams.Config
-	proxy      proxy.Proxy
-	probes     healthcheck.Probes
+	config         string   // the handler's JSON
+	origins        []string // the addresses and names that its upstreams come from
+	key, formerKey string   // its name after a restart, and its predecessor's
+	namedAfter     string   // the upstream that an unnamed pool is named after
+	pool           upstreams.Config
+	proxy          proxy.Proxy
+	backends       []*Backend
+	clients        []*transport.Client
+	probes         map[*hosts.Probing]healthcheck.Probes // the pool's are under nil
 
 	ctx    caddy.Context
 	events *caddyevents.App
@@ -50,20 +54,8 @@ func (s *handlerState) provision(ctx caddy.Context, h *Handler) (err error) {
 	stock := (*reverseproxy.Handler)(&h.Stock)
 	lb := cmp.Or(h.LoadBalancing, new(LoadBalancing))
 	health := cmp.Or(h.HealthChecks, new(healthcheck.Config))
-	s.ctx = ctx
+	s.ctx, s.backends, s.probes = ctx, h.allBackends(), make(map[*hosts.Probing]healthcheck.Probes)
 	s.proxy = proxy.Proxy{Stock: stock, ErrorStatus: h.ErrorStatus, Logger: ctx.Logger()}
-	s.proxy.Client, err = transport.NewClient(ctx, stock)
-	if err != nil {
-		return fmt.Errorf("transport: %w", err)
-	}
-	s.proxy.Client.HidesFaults = lb.hidesFaults()
-	s.probes, err = health.Provision(ctx, s.proxy.Client)
-	if err != nil {
-		return err
-	}
-	if health.Idle() {
-		s.proxy.Logger.Warn("the health_* options have no effect without health_check, health_uri or health_port")
-	}
 	if err := s.provisionPool(ctx, h, lb, health); err != nil {
 		return err
 	}
@@ -77,10 +69,9 @@ func (s *handlerState) provisionPool(ctx caddy.Context, h *Handler, lb *LoadBala
 	s.pool = upstreams.Config{
 		Name:        h.Name,
 		Named:       h.Name != "",
-		Backends:    h.allBackends(),
+		Backends:    groups(s.backends),
 		Failover:    *cmp.Or(h.Failover, new(upstreams.Failover)),
 		FailOpen:    h.FailOpen,
-		Client:      s.proxy.Client,
 		Logger:      s.proxy.Logger,
 		Overload:    h.AdaptiveLimit,
 		MaxRequests: h.MaxRequests,
@@ -91,16 +82,22 @@ func (s *handlerState) provisionPool(ctx caddy.Context, h *Handler, lb *LoadBala
 			LearnsLimit:      h.AdaptiveLimit != nil,
 			StreamCloseDelay: time.Duration(h.StreamCloseDelay),
 			Passive:          *cmp.Or(health.Passive, new(reverseproxy.PassiveHealthChecks)),
-			Checks:           s.probes.Checks(),
 			Notify:           s.announce,
-			Ping:             healthcheck.Ping(s.proxy.Client),
 		},
 	}
 	if lb.hidesFaults() && lb.TryDuration == 0 {
 		s.pool.Hold, s.pool.AlwaysHold = time.Duration(*cmp.Or(h.Hold, new(caddy.Duration(outage.DefaultHold)))), h.Hold != nil
 	}
-	for _, b := range s.pool.Backends {
-		if err := b.Provision(ctx, s.proxy.Client); err != nil {
+	s.proxy.Client, err = s.newClient(ctx, s.proxy.Stock)
+	if err != nil {
+		return err
+	}
+	s.pool.Settings = s.proxy.Client.Settings
+	if err := s.provisionProbes(ctx, health, s.proxy.Client, nil); err != nil {
+		return err
+	}
+	for _, b := range s.backends {
+		if err := s.provisionBackend(ctx, b, health); err != nil {
 			return fmt.Errorf("backend %q: %w", b.Name, err)
 		}
 		s.origins = append(s.origins, b.Origins()...)
@@ -131,9 +128,13 @@ func (s *handlerState) provisionRetries(ctx caddy.Context, h *Handler, lb *LoadB
 		TryInterval:    time.Duration(lb.TryInterval),
 		RequestBuffers: h.RequestBuffers,
 		Pinning:        s.pool.Policy.Pinning(),
-		ReadyHeader:    health.ObeysHeader(),
-		CanRace:        s.proxy.Client.CanRace(),
-		CanHedge:       !s.proxy.Client.IsFastCGI(),
+		IgnoreHeader:   make(map[string]bool),
+		CanRace:        !slices.ContainsFunc(s.clients, func(c *transport.Client) bool { return !c.CanRace() }),
+		CanHedge:       !slices.ContainsFunc(s.clients, (*transport.Client).IsFastCGI),
+	}
+	for _, b := range s.backends {
+		obeys := health.ObeysHeader() || b.HealthChecks != nil && b.HealthChecks.ObeysHeader()
+		policy.ReadyHeader, policy.IgnoreHeader[b.Name] = policy.ReadyHeader || obeys, !obeys
 	}
 	if len(lb.RetryMatchRaw) > 0 {
 		sets, err := ctx.LoadModule(&lb.LoadBalancing, "RetryMatchRaw")
@@ -164,7 +165,9 @@ func (s *handlerState) activate() {
 	s.proxy.Pool.Activate()
 	var scheduling context.Context
 	scheduling, s.stopRounds = context.WithCancel(context.Background())
-	s.probes.Start(scheduling, s.shared.probing, s.proxy.Pool)
+	for probing, probes := range s.probes {
+		probes.Start(scheduling, s.shared.probing, s.proxy.Pool.Probed(probing))
+	}
 }
 
 func (s *handlerState) deactivate() {
@@ -177,9 +180,11 @@ func (s *handlerState) deactivate() {
 func (s *handlerState) close(closing *sync.WaitGroup) {
 	s.deactivate()
 	s.closePool(closing)
-	s.probes.Release()
-	if s.proxy.Client != nil {
-		s.proxy.Client.Release()
+	for _, probes := range s.probes {
+		probes.Release()
+	}
+	for _, client := range s.clients {
+		client.Release()
 	}
 }
 
@@ -193,7 +198,7 @@ func (s *handlerState) closePool(closing *sync.WaitGroup) {
 func (s *handlerState) announce(change hosts.Change) {
 	level, subject := zap.WarnLevel, "pool"
 	switch change.State {
-	case hosts.Healthy, hosts.Draining, hosts.Drained, hosts.NotReady, hosts.FailOpenEnded, hosts.OverloadEnded:
+	case hosts.Healthy, hosts.Draining, hosts.Drained, hosts.NotReady, hosts.FailOpenEnded, hosts.OverloadEnded, hosts.Switching, hosts.Switched:
 		level = zap.InfoLevel
 	}
 	fields := []zap.Field{zap.String("pool", s.pool.Name), zap.String("state", string(change.State)), zap.String("reason", change.Reason)}

@@ -43,7 +43,7 @@ type Handler struct {
 	Name string `json:"name,omitempty"`
 
 	// Named groups of upstreams. Those at the top level form the backend "default".
-	Backends []*upstreams.Backend `json:"backends,omitempty"`
+	Backends []*Backend `json:"backends,omitempty"`
 
 	// When a request may leave the backend that it drew. Default: never
 	Failover *upstreams.Failover `json:"failover,omitempty"`
@@ -132,12 +132,12 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 }
 
 // allBackends has the top-level upstreams first.
-func (h *Handler) allBackends() []*upstreams.Backend {
+func (h *Handler) allBackends() []*Backend {
 	if len(h.Backends) > 0 && len(h.Upstreams) == 0 && h.DynamicUpstreamsRaw == nil {
 		return h.Backends
 	}
-	implicit := &upstreams.Backend{Name: upstreams.DefaultBackend, Implicit: true, Upstreams: h.Upstreams, DynamicUpstreamsRaw: h.DynamicUpstreamsRaw}
-	return append([]*upstreams.Backend{implicit}, h.Backends...)
+	implicit := &Backend{Backend: upstreams.Backend{Name: upstreams.DefaultBackend, Implicit: true, Upstreams: h.Upstreams, DynamicUpstreamsRaw: h.DynamicUpstreamsRaw}}
+	return append([]*Backend{implicit}, h.Backends...)
 }
 
 // validate serves both forms of config. Each message starts with the subdirective at fault.
@@ -172,7 +172,11 @@ func (h *Handler) validate() error {
 			return err
 		}
 	}
-	return cmp.Or(upstreams.ValidateBackends(h.allBackends()), h.Retry.Validate(), h.HealthChecks.Validate(), h.FailOpen.Validate(), h.AdaptiveLimit.Validate())
+	err := cmp.Or(upstreams.ValidateBackends(groups(h.allBackends())), h.Retry.Validate(), h.HealthChecks.Validate(), h.FailOpen.Validate(), h.AdaptiveLimit.Validate())
+	for i := 0; err == nil && i < len(h.Backends); i++ {
+		err = h.Backends[i].validate(h.HealthChecks)
+	}
+	return err
 }
 
 func checkErrorStatus(errorType outcome.Type, status int) error {

@@ -2,6 +2,7 @@ package resilientproxy
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 	"strconv"
 	"strings"
@@ -77,6 +78,19 @@ func (s *handlerState) mostAlike(byOrigin map[string][]*handlerState, taken map[
 func (s *handlerState) hasSameChecks(other *handlerState) bool {
 	a, b := s.pool.Checks, other.pool.Checks
 	return a[0].Fingerprint == b[0].Fingerprint && a[1].Fingerprint == b[1].Fingerprint
+}
+
+// keyPools gives each handler the name that it would have with no predecessor, as after a restart.
+func keyPools(handlers []*handlerState, predecessors map[*handlerState]*handlerState, taken map[string]bool) {
+	namePools(handlers, nil, maps.Clone(taken))
+	for _, s := range handlers {
+		if s.key = s.pool.Name; !s.pool.Named {
+			s.pool.Name = ""
+		}
+		if o := predecessors[s]; o != nil {
+			s.formerKey = o.key
+		}
+	}
 }
 
 // namePools names each unnamed handler after its first upstream, with a number if that

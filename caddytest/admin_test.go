@@ -34,6 +34,13 @@ func TestAPIRefusesWhatIsWrong(t *testing.T) {
 		{"POST", "/drain?upstream=" + a.address + "&pool=api", 400, "pool"},
 		{"POST", "/drain?upstream=127.0.0.1:1", 404, "127.0.0.1:1"},
 		{"POST", "/pools/other/drain?upstream=" + a.address, 404, "other"},
+		{"POST", "/drain?backend=default", 400, "backend"},
+		{"POST", "/pools/api/drain?backend=default&upstream=" + a.address, 400, "either"},
+		{"GET", "/pools/api/switch?backend=default", 405, "POST"},
+		{"POST", "/pools/api/switch", 400, "backend"},
+		{"POST", "/pools/api/switch?reset=true&over=1m", 400, "over"},
+		{"POST", "/pools/api/switch?backend=default&over=soon", 400, "over"},
+		{"POST", "/pools/api/switch?backend=other", 404, "other"},
 		{"GET", "/pools/other", 404, "other"},
 		{"GET", "/pools/other/ready", 404, "other"},
 		{"GET", "/nothing", 404, ""},
@@ -71,6 +78,21 @@ func TestDrainWaitsForRequestsAndStreams(t *testing.T) {
 
 	c.api("POST", "/resume?upstream="+a.address).expect(t, 200)
 	c.get("/").expect(t, 200, "A")
+}
+
+// succeeds is cli for a command that should, and returns all that it printed.
+func (c *instance) succeeds(args string) string {
+	c.t.Helper()
+	return c.exits(0, args)
+}
+
+func (c *instance) exits(want int, args string) string {
+	c.t.Helper()
+	stdout, stderr, code := c.cli(strings.Fields(args)...)
+	if code != want {
+		c.t.Errorf("%s: exit code %d, want %d\n%s%s", args, code, want, stdout, stderr)
+	}
+	return stdout + stderr
 }
 
 // cli runs caddy resilient-proxy, and returns its output, its errors and its exit code.
@@ -111,7 +133,13 @@ func TestCommand(t *testing.T) {
 		{"drain " + a.address + " --wait 300ms", "waiting for 1 in flight", 2},
 		{"drain 127.0.0.1:1", "unknown upstream", 1},
 		{"drain " + a.address + " --pool other", "unknown pool", 1},
-		{"drain", "accepts 1 arg", 1},
+		{"drain", "expected either an upstream's address", 1},
+		{"drain --backend default", "--pool", 1},
+		{"drain --pool api --backend other", "unknown backend", 1},
+		{"switch api", "expected either a backend", 1},
+		{"switch api default --reset", "expected either a backend", 1},
+		{"switch api other", "unknown backend", 1},
+		{"switch api default --over -1s", "expected a duration", 1},
 		{"drian " + a.address, "unknown command", 1},
 		{"status --address 127.0.0.1:1", "refused", 1},
 		{"resume " + a.address + " --wait 5s --json", `"pools":["api"]`, 0},

@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -19,40 +20,58 @@ import (
 // runApp is a server process, which is killed without ceremony.
 func runApp(address string) {
 	http.HandleFunc("/ws", mock.EchoWebSocket)
-	http.HandleFunc("/", after(20*time.Millisecond, answers(200, os.Getenv("VERSION"))))
+	http.HandleFunc("/health", answers(200, ""))
+	status, version := 200, os.Getenv("VERSION")
+	if version == "broken" {
+		status = 500
+	}
+	http.HandleFunc("/", after(20*time.Millisecond, answers(status, version)))
 	check(http.ListenAndServe(address, nil))
+}
+
+type app struct {
+	t       *testing.T
+	address string
+	process atomic.Pointer[exec.Cmd]
+}
+
+func startApp(t *testing.T, version string) *app {
+	a := &app{t: t, address: mock.FreeAddress()}
+	t.Cleanup(a.stop)
+	a.restart(version)
+	return a
+}
+
+func (a *app) stop() {
+	if process := a.process.Swap(nil); process != nil {
+		check(process.Process.Kill())
+		_ = process.Wait()
+	}
+}
+
+func (a *app) restart(version string) {
+	a.stop()
+	process := command(a.t, "app", a.address)
+	process.Env = append(process.Env, "VERSION="+version)
+	check(process.Start())
+	a.process.Store(process)
+	eventually(a.t, "the app listens", func() bool {
+		conn, err := net.Dial("tcp", a.address)
+		return err == nil && conn.Close() == nil
+	})
 }
 
 func TestRollingDeployFailsNoRequest(t *testing.T) {
 	t.Parallel()
-	var mu sync.Mutex
-	apps := make(map[string]*exec.Cmd)
-	stop := func(address string) {
-		if app := apps[address]; app != nil {
-			check(app.Process.Kill())
-			_ = app.Wait()
-		}
-	}
-	restart := func(address, version string) {
-		mu.Lock()
-		defer mu.Unlock()
-		stop(address)
-		app := command(t, "app", address)
-		app.Env, apps[address] = append(app.Env, "VERSION="+version), app
-		check(app.Start())
-		eventually(t, "the app listens", func() bool {
-			conn, err := net.Dial("tcp", address)
-			return err == nil && conn.Close() == nil
-		})
-	}
-	addresses := []string{mock.FreeAddress(), mock.FreeAddress(), mock.FreeAddress()}
-	for _, address := range addresses {
-		restart(address, "v1")
-		defer stop(address)
+	apps := make(map[string]*app)
+	var addresses []string
+	for range 3 {
+		a := startApp(t, "v1")
+		apps[a.address], addresses = a, append(addresses, a.address)
 	}
 	c := startCaddy(t, "resilient_proxy %s %s %s {\nhealth_check connect\nhealth_interval 200ms\n}", addresses[0], addresses[1], addresses[2])
 
-	restarter := newUpstream(t, "restarter").does(func(_ http.ResponseWriter, r *http.Request) { restart(r.URL.RawQuery, "v2") })
+	restarter := newUpstream(t, "restarter").does(func(_ http.ResponseWriter, r *http.Request) { apps[r.URL.RawQuery].restart("v2") })
 	ctx, cancel := context.WithCancel(t.Context())
 	var chatters sync.WaitGroup
 	for range 6 {

@@ -41,7 +41,7 @@ func TestDemoFailsNoRequest(t *testing.T) {
 func TestExamples(t *testing.T) {
 	t.Parallel()
 	want := map[string]string{
-		"canary": "^(stable|canary)$", "standby": "^503$", "discovery": "^static fallback$", "readiness": "^ready$",
+		"blue-green": "^blue$", "canary": "^(stable|canary)$", "standby": "^503$", "discovery": "^static fallback$", "readiness": "^ready$",
 	}
 	for _, file := range must(filepath.Glob("../examples/*.Caddyfile")) {
 		name := strings.TrimSuffix(filepath.Base(file), ".Caddyfile")

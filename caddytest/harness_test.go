@@ -77,6 +77,8 @@ type instance struct {
 	t              *testing.T
 	address, admin string
 	scheme         string
+	home, config   string // its data directory, and its Caddyfile
+	kill           func()
 	globals, sites string // more global options, and more sites
 	client         *http.Client
 	cmd            *exec.Cmd
@@ -88,7 +90,7 @@ type instance struct {
 func newCaddy(t *testing.T) *instance {
 	transport := &http.Transport{MaxIdleConnsPerHost: 100, DisableCompression: true, TLSClientConfig: trustMock(), ForceAttemptHTTP2: true}
 	t.Cleanup(transport.CloseIdleConnections)
-	return &instance{t: t, address: mock.FreeAddress(), admin: mock.FreeAddress(), scheme: "http", client: &http.Client{Transport: transport, Timeout: patience}}
+	return &instance{t: t, home: t.TempDir(), address: mock.FreeAddress(), admin: mock.FreeAddress(), scheme: "http", client: &http.Client{Transport: transport, Timeout: patience}}
 }
 
 // startCaddy serves the given directives.
@@ -121,6 +123,7 @@ func (c *instance) start(format string, args ...any) *instance {
 func (c *instance) run(caddyfile string) *instance {
 	c.t.Helper()
 	c.cmd = command(c.t, "caddy", "run", "--config", writeFile(c.t, "Caddyfile", caddyfile))
+	c.config, c.cmd.Env = caddyfile, append(c.cmd.Env, "XDG_DATA_HOME="+c.home)
 	if c.descriptors > 0 {
 		c.cmd.Path, c.cmd.Args = "/bin/sh", append([]string{"sh", "-c", fmt.Sprintf(`ulimit -n %d && exec "$0" "$@"`, c.descriptors)}, c.cmd.Args...)
 	}
@@ -131,9 +134,12 @@ func (c *instance) run(caddyfile string) *instance {
 		_ = c.cmd.Wait()
 		close(exited)
 	}()
-	c.t.Cleanup(func() {
+	c.kill = func() {
 		_ = c.cmd.Process.Kill()
 		<-exited
+	}
+	c.t.Cleanup(func() {
+		c.kill()
 		output := c.log.String()
 		crash := `DATA RACE|panic|fatal error`
 		if c.pluginsPanic {
@@ -156,6 +162,15 @@ func (c *instance) run(caddyfile string) *instance {
 	return c
 }
 
+// restart kills Caddy without warning, and returns a new process with the same config and data.
+func (c *instance) restart() *instance {
+	c.t.Helper()
+	c.kill()
+	next := newCaddy(c.t)
+	next.address, next.admin, next.home, next.globals, next.sites = c.address, c.admin, c.home, c.globals, c.sites
+	return next.run(c.config)
+}
+
 func (c *instance) terminate() { check(c.cmd.Process.Signal(syscall.SIGTERM)) }
 
 func (c *instance) load(contentType, config string) reply {
@@ -174,7 +189,8 @@ func (c *instance) askAdmin(method, path, body string, headers ...string) (r rep
 
 func (c *instance) reload(format string, args ...any) {
 	c.t.Helper()
-	c.loadAndSettle("text/caddyfile", c.caddyfile(format, args...))
+	c.config = c.caddyfile(format, args...)
+	c.loadAndSettle("text/caddyfile", c.config)
 }
 
 func (c *instance) loadAndSettle(contentType, config string) {
@@ -280,6 +296,10 @@ type poolState struct {
 	Queue         struct {
 		Length     int
 		WaitMillis int `json:"wait_ms"`
+	}
+	Switch struct {
+		Backend, State, Reason string
+		Share                  float64
 	}
 	Backends []struct {
 		Name, State, Reason string

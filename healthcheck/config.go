@@ -88,6 +88,10 @@ func (a *Active) kind() string {
 	return a.Type
 }
 
+func (a *Active) asksHTTP() bool {
+	return a.URI != "" || a.Path != "" || a.Method != "" || a.Body != "" || a.ExpectStatus != 0 || a.ExpectBody != "" || a.FollowRedirects
+}
+
 // Idle reports whether there are health_* options but no probe for them to apply to.
 // Stock accepts that, so it cannot be an error.
 func (c *Config) Idle() bool {
@@ -100,7 +104,6 @@ func (c *Config) Validate() error {
 		return nil
 	}
 	a, r := c.active(), c.readiness()
-	asksHTTP := a.URI != "" || a.Path != "" || a.Method != "" || a.Body != "" || a.ExpectStatus != 0 || a.ExpectBody != "" || a.FollowRedirects
 	switch {
 	case a.Type != "" && !slices.Contains(Types, a.Type):
 		return fmt.Errorf("health_check: expected one of %s, got %q", strings.Join(Types, ", "), a.Type)
@@ -112,7 +115,7 @@ func (c *Config) Validate() error {
 		return errors.New("health_check tls needs a handshake: expected health_scheme https, or none")
 	case a.GRPCService != "" && a.Type != GRPC:
 		return errors.New("grpc_service: expected health_check grpc beside it")
-	case asksHTTP && a.Type != "" && a.Type != HTTP:
+	case a.asksHTTP() && a.Type != "" && a.Type != HTTP:
 		return fmt.Errorf("health_check %s has no use for health_uri, health_method, health_request_body, health_status, "+
 			"health_body or health_follow_redirects: expected health_check http, or none of them", a.Type)
 	case a.Interval < 0:
@@ -204,16 +207,6 @@ func fingerprint(a Active) string {
 	a.Type, a.Interval, a.Timeout, a.Fails, a.Passes = a.kind(), 0, 0, 0, 0
 	encoded, _ := json.Marshal(a) // plain data
 	return string(encoded)
-}
-
-// Checks tells a pool how to count the probes' results.
-func (ps Probes) Checks() (checks [2]hosts.CheckConfig) {
-	for check, p := range ps {
-		if p != nil {
-			checks[check] = hosts.CheckConfig{Fingerprint: p.fingerprint, Fails: p.fails, Passes: p.passes}
-		}
-	}
-	return checks
 }
 
 // Release lets go of the probes' transports.

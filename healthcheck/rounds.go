@@ -12,7 +12,7 @@ import (
 // Start probes the pool's upstreams until scheduling ends. Probes under way
 // then go on to their results, unless probing ends too: with frequent reloads,
 // a hanging one would otherwise never get to fail.
-func (ps Probes) Start(scheduling, probing context.Context, pool *upstreams.Pool) {
+func (ps Probes) Start(scheduling, probing context.Context, pool *upstreams.Probed) {
 	for _, p := range ps {
 		if p == nil {
 			continue
@@ -30,7 +30,7 @@ func (ps Probes) Start(scheduling, probing context.Context, pool *upstreams.Pool
 // With fail_open, failures of passing upstreams are deferred until none of the
 // others can still fail, so that a broken health endpoint takes them all at once.
 type rounds struct {
-	pool    *upstreams.Pool
+	pool    *upstreams.Probed
 	check   hosts.Check
 	timeout time.Duration
 	ask     func(*hosts.Host) hosts.Result
@@ -47,7 +47,7 @@ type rounds struct {
 }
 
 // Run calls ask on the pool's upstreams in rounds, for as long as Start says.
-func Run(scheduling, probing context.Context, pool *upstreams.Pool, check hosts.Check, interval, timeout time.Duration, ask func(*hosts.Host) hosts.Result) {
+func Run(scheduling, probing context.Context, pool *upstreams.Probed, check hosts.Check, interval, timeout time.Duration, ask func(*hosts.Host) hosts.Result) {
 	r := &rounds{
 		pool: pool, check: check, timeout: timeout, ask: ask,
 		results: make(chan hosts.Result), busy: make(map[*hosts.Host]hosts.Subject),
@@ -158,5 +158,5 @@ func (r *rounds) applyDeferred() {
 }
 
 func (r *rounds) apply(results ...hosts.Result) {
-	r.pool.Hosts.Apply(r.check, r.pool.Checks[r.check].Fingerprint, results...)
+	r.pool.Hosts.Apply(r.check, r.pool.Probing.Checks[r.check].Fingerprint, results...)
 }

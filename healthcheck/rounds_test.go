@@ -31,7 +31,7 @@ func probing(t *testing.T, size int, failOpen *failopen.Policy, answer func(port
 	for n := range size {
 		b.Upstreams = append(b.Upstreams, &reverseproxy.Upstream{Dial: fmt.Sprint("127.0.0.1:", n+1)})
 	}
-	config := upstreams.Config{Backends: []*upstreams.Backend{b}, Client: new(transport.Client), FailOpen: failOpen}
+	config := upstreams.Config{Backends: []*upstreams.Backend{b}, FailOpen: failOpen}
 	config.Notify = func(c hosts.Change) {
 		mu.Lock()
 		defer mu.Unlock()
@@ -41,7 +41,7 @@ func probing(t *testing.T, size int, failOpen *failopen.Policy, answer func(port
 	}
 	config.Checks[hosts.Liveness] = hosts.CheckConfig{Fingerprint: "test", Fails: 1, Passes: 1}
 	config.Policy, _ = balance.Load(caddy.Context{}, nil)
-	if err := b.Provision(caddy.Context{}, config.Client); err != nil {
+	if err := b.Provision(caddy.Context{}, new(transport.Client)); err != nil {
 		t.Fatal(err)
 	}
 	pool := upstreams.NewPool(config, nil, nil)
@@ -56,7 +56,7 @@ func probing(t *testing.T, size int, failOpen *failopen.Policy, answer func(port
 	}
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
-	running.Go(func() { Run(ctx, ctx, pool, hosts.Liveness, interval, timeout, ask) })
+	running.Go(func() { Run(ctx, ctx, pool.Probed(nil), hosts.Liveness, interval, timeout, ask) })
 	t.Cleanup(func() {
 		cancel()
 		running.Wait()

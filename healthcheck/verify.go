@@ -11,9 +11,20 @@ import (
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
 
-// Verify runs each check on an upstream now, as many times in a row as health_passes
+// Probing tells a pool how to check upstreams that are reached through traffic.
+func (ps Probes) Probing(traffic *transport.Client) hosts.Probing {
+	probing := hosts.Probing{Ping: pinger(traffic), Verify: func(ctx context.Context, h *hosts.Host) error { return ps.verify(ctx, traffic, h) }}
+	for check, p := range ps {
+		if p != nil {
+			probing.Checks[check] = hosts.CheckConfig{Fingerprint: p.fingerprint, Fails: p.fails, Passes: p.passes}
+		}
+	}
+	return probing
+}
+
+// verify runs each check on an upstream now, as many times in a row as health_passes
 // asks, and returns the first failure. With no checks, it connects through traffic.
-func (ps Probes) Verify(ctx context.Context, traffic *transport.Client, host *hosts.Host) error {
+func (ps Probes) verify(ctx context.Context, traffic *transport.Client, host *hosts.Host) error {
 	if ps == (Probes{}) {
 		ps[0] = connectProbe(traffic, Connect)
 	}
@@ -37,8 +48,8 @@ func connectProbe(traffic *transport.Client, kind string) *Probe {
 	return &Probe{kind: kind, client: traffic, traffic: traffic, timeout: 5 * time.Second, passes: 1}
 }
 
-// Ping returns hosts.Rules' Ping for a transport: a connect, with the handshake that a request would make.
-func Ping(traffic *transport.Client) func(*hosts.Host) bool {
+// pinger's function is a connect, with the handshake that a request would make.
+func pinger(traffic *transport.Client) func(*hosts.Host) bool {
 	if !traffic.CanPing() {
 		return nil
 	}

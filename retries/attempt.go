@@ -50,6 +50,7 @@ type Attempt struct {
 
 	trip     Trip
 	endedAt  time.Time
+	waited   time.Duration           // as hosts.Report has it
 	cancel   context.CancelCauseFunc // nil unless it ran beside others
 	reported bool                    // and so no other goroutine is still writing to it
 	running  <-chan struct{}         // if the upstream goes on with the request after the attempt

@@ -119,8 +119,9 @@ type Policy struct {
 	RequestBuffers int64
 	Pinning        bool // the lb_policy is
 	ReadyHeader    bool
-	CanRace        bool // the transport can connect without sending
-	CanHedge       bool // the transport can take a request back
+	IgnoreHeader   map[string]bool // the backends that do not have ReadyHeader
+	CanRace        bool            // the transport can connect without sending
+	CanHedge       bool            // the transport can take a request back
 
 	conditions         conditions.Set
 	responseMatch      caddyhttp.MatcherSets // those of Match that read the response

@@ -66,6 +66,9 @@ func (r result) failsUpstream() bool {
 
 // next carries out the decision on a. It returns the attempt that follows, or nil if a is the last.
 func (r *Run) next(ctx context.Context, a *Attempt) *Attempt {
+	if next := r.leaveTrial(ctx, a); next != nil {
+		return next
+	}
 	result := r.resultOf(a)
 	if result.verdict == noRetry && a.Err == nil && a.Response.StatusCode < http.StatusInternalServerError {
 		r.refundLast()

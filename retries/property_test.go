@@ -33,14 +33,14 @@ import (
 func oneOf[T any](random *rand.Rand, choices ...T) T { return choices[random.IntN(len(choices))] }
 
 func newPool(t *testing.T, config upstreams.Config, sizes ...int) *upstreams.Pool {
-	config.Client, config.Notify = new(transport.Client), func(hosts.Change) {}
+	config.Notify = func(hosts.Change) {}
 	config.Policy, _ = balance.Load(caddy.Context{}, nil)
 	for priority, size := range sizes {
 		b := &upstreams.Backend{Name: fmt.Sprint(priority), Priority: priority}
 		for n := range size {
 			b.Upstreams = append(b.Upstreams, &reverseproxy.Upstream{Dial: fmt.Sprintf("127.0.0.%d:%d", priority+1, n+1)})
 		}
-		if err := b.Provision(caddy.Context{}, config.Client); err != nil {
+		if err := b.Provision(caddy.Context{}, new(transport.Client)); err != nil {
 			t.Fatal(err)
 		}
 		config.Backends = append(config.Backends, b)

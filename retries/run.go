@@ -201,9 +201,10 @@ func (r *Run) report(a *Attempt) {
 	} else if body.EndedAt.After(a.Lease.Start) {
 		report.Waited = max(a.endedAt.Sub(body.EndedAt), 0)
 	}
+	a.waited = report.Waited
 	if res := a.Response; res != nil {
 		report.Status, report.Unavailable = res.StatusCode, conditions.GRPCUnavailable(res)
-		report.Excused = r.Policy.ReadyHeader && a.obeyUpstreamState()
+		report.Excused = r.Policy.ReadyHeader && !r.Policy.IgnoreHeader[a.Lease.Backend()] && a.obeyUpstreamState()
 	} else {
 		// An upstream that times out waiting for the client has done nothing wrong, nor has one whose connection the network lost.
 		report.Excused = a.Err.Class == outcome.Timeout && body.Reading || errors.Is(a.Err.Err, sockets.ErrVanished)
@@ -226,6 +227,7 @@ func (r *Run) report(a *Attempt) {
 
 // Close frees what the request still holds. Read the response first.
 func (r *Run) Close() {
+	r.noteTrial()
 	if a := r.live; a != nil {
 		if a.Response != nil && !a.cut && a.Response.StatusCode < http.StatusInternalServerError {
 			r.History.Crashes.Clear(r.Request, a.endedAt)

@@ -51,7 +51,11 @@ type Backend struct {
 	// Implicit is true for the backend made of the top-level upstreams.
 	Implicit bool `json:"-"`
 
-	spec discovery.Spec
+	// Probing is nil unless it has settings of its own.
+	Probing *hosts.Probing `json:"-"`
+
+	client *transport.Client
+	spec   discovery.Spec
 }
 
 func (b *Backend) weight() int {
@@ -89,6 +93,7 @@ func ValidateBackends(backends []*Backend) error {
 
 // Provision loads the backend's source and parses its addresses.
 func (b *Backend) Provision(ctx caddy.Context, client *transport.Client) (err error) {
+	b.client = client
 	b.spec, err = discovery.Load(ctx, b.Upstreams, b.DynamicUpstreamsRaw, client.Resolver)
 	return err
 }
@@ -112,7 +117,8 @@ type Config struct {
 	Failover Failover
 	Policy   *balance.Policy
 	FailOpen *failopen.Policy
-	Client   *transport.Client
+	// Settings is equal for pools whose backends send requests in the same ways.
+	Settings string
 	Breaker  reverseproxy.CircuitBreaker
 	Logger   *zap.Logger
 
@@ -124,4 +130,5 @@ type Config struct {
 	Hold       time.Duration
 	AlwaysHold bool
 	hosts.Rules
+	hosts.Probing
 }

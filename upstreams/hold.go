@@ -30,7 +30,7 @@ type hold struct {
 func (s *Selection) mayHold(now time.Time) bool {
 	p, until := s.pool, time.Time{}
 	for _, set := range s.away {
-		if end := set.Outage.Meet(set.AwaySince, now).Add(p.Hold); end.After(until) && (p.AlwaysHold || set.Outage.Answered()) {
+		if end := set.Outage.Meet(set.AwaySince, now).Add(p.Hold); end.After(until) && (p.AlwaysHold || set.Drained || set.Outage.Answered()) {
 			until = end
 		}
 	}
@@ -45,11 +45,11 @@ func (s *Selection) beginHold(now time.Time) {
 	if s.Owner != nil && !s.asked { // it may yet turn out to have a fallback
 		return
 	}
-	window := outage.Burst
-	if s.pool.Ping == nil { // a request has to find out
-		window = 1
-	}
 	for _, set := range s.away {
+		window := outage.Burst
+		if set.Source.Probing.Ping == nil { // a request has to find out
+			window = 1
+		}
 		set.Outage.Pace(window)
 		s.pool.shared.recovery.Watch(&set.Set, s.holdUntil)
 	}

@@ -17,8 +17,9 @@ import (
 // restarting is a pool whose one upstream has answered in usual, and is now away for the given time.
 func restarting(t *testing.T, usual, away time.Duration) *Pool {
 	var backAt atomic.Int64
-	rules := hosts.Rules{EjectUnreachable: true, HidesFaults: true, Ping: func(*hosts.Host) bool { return time.Now().UnixNano() >= backAt.Load() }}
-	p := newTestPool(t, Config{Backends: []*Backend{staticBackend(0, 1)}, Policy: policy(t, "adaptive"), Hold: outage.DefaultHold, Rules: rules})
+	rules := hosts.Rules{EjectUnreachable: true, HidesFaults: true}
+	probing := hosts.Probing{Ping: func(*hosts.Host) bool { return time.Now().UnixNano() >= backAt.Load() }}
+	p := newTestPool(t, Config{Backends: []*Backend{staticBackend(0, 1)}, Policy: policy(t, "adaptive"), Hold: outage.DefaultHold, Rules: rules, Probing: probing})
 	for range 20 {
 		lease := acquire(t, p)
 		time.Sleep(usual)

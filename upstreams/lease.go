@@ -4,6 +4,8 @@ import (
 	"net/http"
 	"time"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/rollout"
+
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/discovery"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/members"
@@ -26,12 +28,19 @@ type Lease struct {
 	// Futile is true for a retry on one that has been hanging up on repeats too.
 	Futile bool
 
+	// Trial is the gradual switch under way in its priority, or nil. OnTrial is true if it is at that switch's backend.
+	Trial   *rollout.Trial
+	OnTrial bool
+
 	pool         *Pool
 	set          *memberSet
 	member       *members.Member
 	level        int
 	pluginHeader http.Header
 }
+
+// Backend is the name of its upstream's.
+func (l *Lease) Backend() string { return l.set.backend.Name }
 
 // Figures are an upstream's when it was chosen, for stock's placeholders.
 type Figures struct{ Requests, MaxRequests, Fails int }
@@ -47,6 +56,10 @@ func (s *Selection) take(m *members.Member, set *memberSet, level int, now time.
 		Figures:  Figures{h.Load, m.MaxRequests, h.PassiveFailures()},
 		HasPeers: len(set.Serving) > 1 || len(p.priorities[level]) > 1,
 		pool:     p, set: set, member: m, level: level, pluginHeader: s.plugins.header,
+	}
+	if p.trial != nil && p.trial.Priority == set.backend.Priority {
+		l.Trial, l.OnTrial = p.overrides.Trial, set.backend == p.trial
+		l.HasPeers = l.HasPeers || l.OnTrial
 	}
 	l.HasOthers = l.HasPeers || len(p.priorities) > 1
 	l.Unwell = s.tried != nil && h.Unwell(s.route, now)

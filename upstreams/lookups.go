@@ -40,9 +40,16 @@ func (p *Pool) newMemberSet(b *backend, e discovery.Expansion, snapshot hosts.Sn
 		}
 	}
 	b.sets[e.Key] = set
-	set.Rebuild(snapshot)
-	p.wakeChecks()
+	p.rebuild(set, snapshot)
 	return set
+}
+
+func (p *Pool) rebuild(set *memberSet, snapshot hosts.Snapshot) {
+	set.Rebuild(snapshot)
+	if !p.overrides.equal(Overrides{}) && p.overrideHosts(time.Now()) {
+		p.Hosts.Version++
+	}
+	p.wakeChecks()
 }
 
 // inheritMembers gives a new backend its first sets, with the answers that its predecessor had.
@@ -122,8 +129,8 @@ func (p *Pool) startLookups(now time.Time) {
 		if b.fixed != nil {
 			p.refresh(b.fixed, now)
 		}
-		if b.fixed != nil && b.fixed.NeedsNames(p.Client) {
-			go b.source.VerifyNames(ctx, p.Client.Resolver, b.fixed.Members)
+		if b.fixed != nil && b.fixed.NeedsNames(b.client) {
+			go b.source.VerifyNames(ctx, b.client.Resolver, b.fixed.Members)
 		}
 	}
 }
@@ -172,8 +179,7 @@ func (p *Pool) lookUp(set *memberSet, l *discovery.Lookup) {
 		p.Hosts.Announce(hosts.Change{At: now, State: hosts.LookupFailed, Reason: problem})
 	}
 	if changed {
-		set.Rebuild(nil)
-		p.wakeChecks()
+		p.rebuild(set, nil)
 	}
 	if p.stop != nil && set == set.backend.fixed {
 		p.refresh(set, now)

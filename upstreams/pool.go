@@ -28,8 +28,11 @@ type Pool struct {
 	perRequest     bool                  // some backend's upstreams depend on the request
 	hasPlugins     bool
 	discovers      bool
-	hasMaxRequests bool             // as far as the config shows
-	wake           [2]chan struct{} // for each Check
+	hasMaxRequests bool // as far as the config shows
+	probed         []*Probed
+	layout         func() string
+	overrides      Overrides
+	trial          *backend // that a gradual switch is moving traffic to
 
 	stop              context.CancelFunc // ends the background lookups; nil unless active
 	activated, closed bool
@@ -37,17 +40,19 @@ type Pool struct {
 
 // sharedState is what successive pools share, beside their hosts.
 type sharedState struct {
-	current     *Pool
-	pools       int // that are not closed
-	queue       admission.Queue
-	recovery    members.Recovery
-	lastSafe    time.Time // when a request last came that could be retried
-	failingOpen bool      // as last announced
+	current      *Pool
+	overriddenBy *Pool // the last to have applied its overrides to the hosts
+	pools        int   // that are not closed
+	queue        admission.Queue
+	recovery     members.Recovery
+	lastSafe     time.Time // when a request last came that could be retried
+	failingOpen  bool      // as last announced
 }
 
 type backend struct {
 	*Backend
 	index  int
+	share  int // its weight, unless a switch says otherwise
 	source members.Source
 
 	fixed *memberSet            // unless its upstreams depend on the request
@@ -59,11 +64,8 @@ type backend struct {
 // changes nothing and sends nothing of its own until Activate.
 func NewPool(config Config, predecessor *Pool, snapshot hosts.Snapshot) *Pool {
 	p := &Pool{Config: config, selector: config.Policy.Plugin()}
-	for check := range p.wake {
-		if p.Checks[check].Fingerprint != "" {
-			p.wake[check] = make(chan struct{}, 1)
-		}
-	}
+	p.layout = sync.OnceValue(p.hashLayout)
+	p.addProbed(&p.Probing)
 	if predecessor != nil {
 		p.shared, p.Hosts = predecessor.shared, predecessor.Hosts
 	} else {
@@ -77,18 +79,24 @@ func NewPool(config Config, predecessor *Pool, snapshot hosts.Snapshot) *Pool {
 	p.hasPlugins = p.selector != nil
 	rank := 0
 	for i, config := range config.Backends {
-		b := &backend{Backend: config, index: i, sets: make(map[string]*memberSet)}
+		b := &backend{Backend: config, index: i, share: config.weight(), sets: make(map[string]*memberSet)}
 		b.source = members.Source{
-			Spec: &b.spec, Registry: p.Hosts, Checks: p.Checks, Policy: p.Policy, FailOpen: p.FailOpen,
-			Queue: &p.shared.queue, Hold: p.Hold, CanPing: p.Ping != nil,
+			Spec: &b.spec, Registry: p.Hosts, Probing: cmp.Or(b.Probing, &p.Probing), Policy: p.Policy, FailOpen: p.FailOpen,
+			Queue: &p.shared.queue, Hold: p.Hold,
 			TopLevel: b.Implicit, Limit: cmp.Or(b.MaxRequests, p.MaxRequests, p.Passive.UnhealthyRequestCount), FirstRank: rank,
+		}
+		if b.Probing != nil {
+			p.addProbed(b.Probing)
+			if p.mayShareAddress(config) {
+				b.source.Backend = b.Name
+			}
 		}
 		p.hasMaxRequests = p.hasMaxRequests || b.source.Limit > 0 || slices.ContainsFunc(b.Upstreams, func(u *reverseproxy.Upstream) bool { return u.MaxRequests > 0 })
 		rank += len(b.spec.Static)
 		p.backends = append(p.backends, b)
 		p.hasPlugins, p.perRequest, p.discovers = p.hasPlugins || b.spec.HasPlugin, p.perRequest || b.spec.PerRequest(), p.discovers || b.spec.Dynamic()
 		p.inheritMembers(b, predecessor, snapshot)
-		b.source.Verified = b.fixed == nil || !b.fixed.NeedsNames(p.Client) ||
+		b.source.Verified = b.fixed == nil || !b.fixed.NeedsNames(b.client) ||
 			!slices.ContainsFunc(b.fixed.Members, func(m *members.Member) bool { return m.Host.Name == discovery.NameUnasked })
 	}
 	p.priorities = byPriority(p.backends)
@@ -96,7 +104,7 @@ func NewPool(config Config, predecessor *Pool, snapshot hosts.Snapshot) *Pool {
 }
 
 func byPriority(backends []*backend) (priorities [][]*backend) {
-	backends = slices.DeleteFunc(slices.Clone(backends), func(b *backend) bool { return b.weight() == 0 })
+	backends = slices.DeleteFunc(slices.Clone(backends), func(b *backend) bool { return b.share == 0 })
 	slices.SortStableFunc(backends, func(a, b *backend) int { return cmp.Compare(a.Priority, b.Priority) })
 	for i, b := range backends {
 		if i == 0 || b.Priority != backends[i-1].Priority {
@@ -113,11 +121,24 @@ func (p *Pool) Activate() {
 	p.Hosts.Lock()
 	defer p.Hosts.Unlock()
 	p.shared.current.stopLookups()
-	p.shared.current, p.activated = p, true
 	now := time.Now()
+	p.shared.current.setActive(false, now)
+	p.shared.current, p.shared.overriddenBy, p.activated = p, nil, true
+	p.setActive(true, now)
 	p.Hosts.SetRules(p.Rules, now)
 	p.startLookups(now)
 	p.Hosts.Changed()
+}
+
+func (p *Pool) setActive(active bool, now time.Time) {
+	for _, b := range p.backends {
+		b.source.Active = active
+		for h := range b.hosts {
+			if active {
+				h.SetProbing(b.source.Probing, now)
+			}
+		}
+	}
 }
 
 // Close lets go of the pool's upstreams, and reports whether another pool goes on with
@@ -152,38 +173,21 @@ func (p *Pool) HasPlugins() bool { return p.hasPlugins }
 func (p *Pool) listed(yield func(*hosts.Host) bool) {
 	seen := make(map[*hosts.Host]bool)
 	for _, b := range p.backends {
-		for _, set := range b.sets {
-			for _, m := range set.Members {
-				if !seen[m.Host] && !yield(m.Host) {
-					return
-				}
-				seen[m.Host] = true
+		for h := range b.hosts {
+			if !seen[h] && !yield(h) {
+				return
 			}
+			seen[h] = true
 		}
 	}
 }
 
-// Subjects lists the upstreams to probe.
-func (p *Pool) Subjects(check hosts.Check) (subjects []hosts.Subject) {
-	p.Hosts.Lock()
-	defer p.Hosts.Unlock()
-	p.expirePluginAnswers(time.Now())
-	for h := range p.listed {
-		if !h.PerRequest {
-			subjects = append(subjects, h.Subject(check))
-		}
-	}
-	return subjects
-}
-
-// Wake signals when a check has new upstreams to probe, or requests have begun to wait.
-func (p *Pool) Wake(check hosts.Check) <-chan struct{} { return p.wake[check] }
-
-func (p *Pool) wakeChecks() {
-	for _, wake := range p.wake {
-		select {
-		case wake <- struct{}{}:
-		default:
+func (b *backend) hosts(yield func(*hosts.Host) bool) {
+	for _, set := range b.sets {
+		for _, m := range set.Members {
+			if !yield(m.Host) {
+				return
+			}
 		}
 	}
 }

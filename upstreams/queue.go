@@ -116,7 +116,7 @@ func (s *Selection) poll(now time.Time) (reason admission.Reason, again time.Dur
 // Try implements admission.Request. It picks from the pool's successor if the request may follow it there.
 func (s *Selection) Try(now time.Time) admission.Reason {
 	if p, next := s.pool, s.pool.shared.current; p != next && p.activated && p.Named && p.Name == next.Name &&
-		p.Client.Settings == next.Client.Settings && !p.perRequest && !next.perRequest {
+		p.Settings == next.Settings && !p.perRequest && !next.perRequest {
 		s.pool = next
 		s.balance.Read(next.Policy, s.request.Request)
 	}
@@ -145,7 +145,7 @@ func (s *Selection) expand() []discovery.Expansion {
 	}
 	expansions := make([]discovery.Expansion, len(s.pool.backends))
 	for i, b := range s.pool.backends {
-		if b.spec.PerRequest() && b.weight() > 0 {
+		if b.spec.PerRequest() {
 			expansions[i] = b.spec.Expand(&s.request, len(s.tried) > 0)
 		}
 	}
@@ -155,7 +155,7 @@ func (s *Selection) expand() []discovery.Expansion {
 func (s *Selection) resolve(expansions []discovery.Expansion, now time.Time) {
 	s.sets = make([]*memberSet, len(expansions))
 	for i, e := range expansions {
-		if b := s.pool.backends[i]; b.spec.PerRequest() && b.weight() > 0 {
+		if b := s.pool.backends[i]; b.spec.PerRequest() {
 			s.sets[i] = s.pool.setFor(b, e, now)
 		}
 	}

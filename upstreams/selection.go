@@ -67,6 +67,7 @@ type Selection struct {
 	first     Lease
 	delivered bool
 	raced     bool // it has met a slow connect
+	leftTrial bool // it was for the backend that a switch is trying, which failed it
 	downTried int  // upstreams that were already known to be down
 
 	// These describe the latest pick.
@@ -142,9 +143,13 @@ func (s *Selection) ranked(backends []*backend) []*backend {
 		if token := s.balance.Token; token != "" && s.setOf(b).Tokens[token] {
 			return 0
 		}
-		return -math.Log(s.balance.StableRandom(b.Name)) / float64(b.weight())
+		return -math.Log(s.balance.StableRandom(b.Name)) / float64(b.share)
 	}
-	backends = slices.Clone(backends)
+	if others := slices.DeleteFunc(slices.Clone(backends), s.passesOver); len(others) > 0 {
+		backends = others
+	} else {
+		backends = slices.Clone(backends)
+	}
 	slices.SortFunc(backends, func(a, b *backend) int { return cmp.Compare(distance(a), distance(b)) })
 	return backends
 }
@@ -227,6 +232,9 @@ func (s *Selection) pick(now time.Time) (*Lease, miss) {
 // pickAt looks through the backends of one priority that the request may use.
 // If it finds nothing, it returns the set that best explains why.
 func (s *Selection) pickAt(level int, among resort, now time.Time) (*Lease, *memberSet) {
+	if lease := s.pickTrial(level, among, now); lease != nil {
+		return lease, nil
+	}
 	var stop *memberSet
 	for _, b := range s.ranked(s.pool.priorities[level]) {
 		set := s.setOf(b)
@@ -261,7 +269,7 @@ func (s *Selection) pickAt(level int, among resort, now time.Time) (*Lease, *mem
 func (s *Selection) staysAt(backends []*backend) bool {
 	return slices.ContainsFunc(backends, func(b *backend) bool {
 		set := s.setOf(b)
-		return s.startsUp(set) || slices.ContainsFunc(set.Groups, func(g *members.Group) bool { return s.stillHas(&g.Passing) })
+		return !s.passesOver(b) && (s.startsUp(set) || slices.ContainsFunc(set.Groups, func(g *members.Group) bool { return s.stillHas(&g.Passing) }))
 	})
 }
 

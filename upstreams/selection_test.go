@@ -22,9 +22,9 @@ import (
 )
 
 func newTestPool(t *testing.T, config Config) *Pool {
-	config.Client, config.Notify = new(transport.Client), func(hosts.Change) {}
+	config.Notify = func(hosts.Change) {}
 	for _, b := range config.Backends {
-		if err := b.Provision(caddy.Context{}, config.Client); err != nil {
+		if err := b.Provision(caddy.Context{}, new(transport.Client)); err != nil {
 			t.Fatal(err)
 		}
 	}
@@ -153,7 +153,7 @@ func checkAgainstModel(t *testing.T, seed uint64) {
 		case "failed":
 			p.Hosts.Apply(hosts.Liveness, "test", hosts.Result{Host: h, Failure: "test"})
 		case "drained":
-			p.Hosts.Drain(address, false)
+			h.Override(true, false, now)
 		case "full":
 			h.Load = 1
 		case "failedMe":

@@ -41,6 +41,7 @@ type BackendStatus struct {
 	State     string         `json:"state"`
 	Reason    string         `json:"reason"`
 	Weight    int            `json:"weight"`
+	Drained   bool           `json:"drained"`
 	Priority  int            `json:"priority"`
 	Upstreams []hosts.Status `json:"upstreams"`
 }
@@ -58,7 +59,7 @@ func (p *Pool) Status() PoolStatus {
 	for _, b := range p.backends {
 		state, reason := p.backendState(b)
 		status.Backends = append(status.Backends, BackendStatus{
-			Name: b.Name, State: state, Reason: reason, Weight: b.weight(), Priority: b.Priority, Upstreams: b.upstreamStatuses(now),
+			Name: b.Name, State: state, Reason: reason, Weight: b.weight(), Priority: b.Priority, Drained: !b.source.DrainedAt.IsZero(), Upstreams: b.upstreamStatuses(now),
 		})
 	}
 	return status
@@ -95,7 +96,7 @@ func (p *Pool) Ready() bool {
 	defer p.Hosts.Unlock()
 	return slices.ContainsFunc(p.backends, func(b *backend) bool {
 		state, _ := p.backendState(b)
-		return b.weight() > 0 && state == available
+		return b.share > 0 && state == available
 	})
 }
 
@@ -111,7 +112,9 @@ func (p *Pool) knownSet(b *backend) *memberSet {
 
 func (p *Pool) backendState(b *backend) (state, reason string) {
 	set := p.knownSet(b)
-	if set == nil {
+	if !b.source.DrainedAt.IsZero() {
+		return unavailable, "it is drained"
+	} else if set == nil {
 		return available, "its upstreams depend on the request"
 	}
 	switch passing, failing := set.Offers(); {

@@ -63,7 +63,7 @@ func TestUpstreamReturnsAfterAskingForAPause(t *testing.T) {
 func TestQueueIsBounded(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		p := newTestPool(t, Config{Backends: []*Backend{staticBackend(0, 1)}, Policy: policy(t, "adaptive")})
-		p.Hosts.Drain("127.0.0.1:1", false)
+		p.Override(Overrides{Upstreams: map[string]bool{"127.0.0.1:1": true}})
 		wait := func() *outcome.Error {
 			_, err := selectFrom(p, (&http.Request{URL: new(url.URL)})).Acquire(t.Context(), time.Now(), time.Now().Add(time.Hour), nil)
 			return err

@@ -1,5 +1,5 @@
-// Package admin shows the running pools to an operator, and lets them drain an
-// upstream: through Caddy's admin API, a status page, a command and metrics.
+// Package admin shows the running pools to an operator, and lets them drain and
+// switch: through Caddy's admin API, a status page, a command and metrics.
 package admin
 
 import (
@@ -11,9 +11,10 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/deploy"
+
 	"github.com/caddyserver/caddy/v2"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/healthcheck"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/history"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
@@ -26,25 +27,33 @@ func init() {
 
 // Pool is a running pool.
 type Pool struct {
-	*upstreams.Pool
+	deploy.Pool
 	History *history.History
-	Probes  healthcheck.Probes
 }
 
 // Status is a pool as the API shows it.
 type Status struct {
 	upstreams.PoolStatus
 	history.Counts
+	Switch *deploy.SwitchStatus `json:"switch,omitempty"`
 }
 
-func (p Pool) status() Status { return Status{p.Status(), p.History.Counts()} }
+func (p Pool) status() Status {
+	return Status{p.Status(), p.History.Counts(), deploys().SwitchOf(p.Pool)}
+}
 
 // Caddy makes the admin modules again for each config, rejected
 // ones too, so they keep nothing and look here on each request.
-var published atomic.Pointer[[]Pool]
+var (
+	published atomic.Pointer[[]Pool]
+	manager   atomic.Pointer[deploy.Manager]
+)
 
-// Publish replaces the running pools.
-func Publish(pools []Pool) {
+func deploys() *deploy.Manager { return manager.Load() }
+
+// Publish replaces the running pools, and their manager.
+func Publish(pools []Pool, m *deploy.Manager) {
+	manager.Store(m)
 	slices.SortFunc(pools, func(a, b Pool) int { return cmp.Compare(a.Name, b.Name) })
 	published.Store(&pools)
 }
@@ -67,11 +76,12 @@ func (API) Routes() []caddy.AdminRoute {
 		route(http.MethodGet, "/pools/{pool}", showPool),
 		route(http.MethodGet, "/pools/{pool}/ready", showReady),
 		route(http.MethodPost, "/drain", drain, "upstream", "wait"),
-		route(http.MethodPost, "/pools/{pool}/drain", drain, "upstream", "wait"),
+		route(http.MethodPost, "/pools/{pool}/drain", drain, "upstream", "backend", "wait"),
 		route(http.MethodPost, "/resume", resume, "upstream", "wait"),
-		route(http.MethodPost, "/pools/{pool}/resume", resume, "upstream", "wait"),
+		route(http.MethodPost, "/pools/{pool}/resume", resume, "upstream", "backend", "wait"),
 		route(http.MethodGet, "/work", showWork, "upstream"),
-		route(http.MethodGet, "/pools/{pool}/work", showWork, "upstream"),
+		route(http.MethodGet, "/pools/{pool}/work", showWork, "upstream", "backend"),
+		route(http.MethodPost, "/pools/{pool}/switch", switchPool, "backend", "over", "wait", "reset"),
 	}
 }
 
@@ -100,7 +110,7 @@ func apiError(status int, format string, args ...any) error {
 	return caddy.APIError{HTTPStatus: status, Err: fmt.Errorf(format, args...)}
 }
 
-func respond[T Status | []Status | readiness | drainStatus](w http.ResponseWriter, status int, body T) error {
+func respond[T Status | []Status | readiness | drainStatus | switchResult](w http.ResponseWriter, status int, body T) error {
 	w.Header().Set("Content-Type", "application/json")
 	w.Header().Set("Cache-Control", "no-store")
 	w.WriteHeader(status)

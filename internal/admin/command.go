@@ -9,14 +9,11 @@ import (
 	"net/http"
 	"net/url"
 	"os"
-	"strings"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	caddycmd "github.com/caddyserver/caddy/v2/cmd"
 	"github.com/spf13/cobra"
-
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 )
 
 // Exit codes, beside 0 for success.
@@ -25,13 +22,11 @@ const (
 	exitTimedOut = 2
 )
 
-const progressPollInterval = 100 * time.Millisecond
-
 func init() {
 	caddycmd.RegisterCommand(caddycmd.Command{
 		Name:  "resilient-proxy",
-		Usage: "status | drain | resume | page",
-		Short: "Shows resilient_proxy's upstreams, and drains and resumes them",
+		Usage: "status | drain | resume | switch | page",
+		Short: "Shows resilient_proxy's upstreams, and drains, resumes and switches them",
 		Long: `Works on a running Caddy, through its admin API.
 
 The exit code is 0 on success, 2 if --wait ran out, and 1 for any other failure.`,
@@ -60,8 +55,16 @@ func addCommands(parent *cobra.Command) {
 		return cmd
 	}
 	status := add("status [<pool>]", "Shows each upstream's state", cobra.MaximumNArgs(1), session.status)
-	drain := add("drain <upstream>", "Stops new requests to an upstream", cobra.ExactArgs(1), session.drain)
-	resume := add("resume <upstream>", "Undoes a drain", cobra.ExactArgs(1), session.resume)
+	drain := add("drain <upstream> | --pool <pool> --backend <backend>", "Stops new requests to an upstream or a backend", cobra.MaximumNArgs(1), session.drain)
+	resume := add("resume <upstream> | --pool <pool> --backend <backend>", "Undoes a drain", cobra.MaximumNArgs(1), session.resume)
+	for _, cmd := range []*cobra.Command{drain, resume} {
+		cmd.Flags().String("backend", "", "A whole backend of the pool, in place of an upstream")
+	}
+	switcher := add("switch <pool> <backend> | <pool> --reset", "Moves traffic to a backend, once its checks pass", cobra.RangeArgs(1, 2), session.switchPool)
+	switcher.Flags().Duration("over", 0, "Move it in steps over this time, and go back if the backend does worse")
+	switcher.Flags().Duration("wait", defaultSwitchWait, "Wait up to this long for its checks, and again for the old backend's requests")
+	switcher.Flags().Bool("reset", false, "Go back to the config's weights")
+	switcher.Flags().Bool("json", false, "Print JSON")
 	for _, cmd := range []*cobra.Command{status, drain, resume} {
 		cmd.Flags().String("pool", "", "Only this pool")
 		cmd.Flags().Bool("json", false, "Print JSON")
@@ -118,75 +121,4 @@ func exitCode(err error) int {
 		return exitFailed
 	}
 	return caddy.ExitCodeSuccess
-}
-
-// act calls an endpoint for the command's upstream.
-func (s session) act(method, action, query string) (status drainStatus, timedOut bool, err error) {
-	path := "/" + action + "?upstream=" + url.QueryEscape(s.Arg(0)) + query
-	if pool := s.String("pool"); pool != "" {
-		path = "/pools/" + url.PathEscape(pool) + path
-	}
-	raw, err := s.call(method, path)
-	if err == nil {
-		return status, false, json.Unmarshal(raw, &status)
-	}
-	_, body, timedOut := strings.Cut(err.Error(), "HTTP 504: ") // Caddy's client keeps the response only as text
-	if timedOut && json.Unmarshal([]byte(body), &status) == nil {
-		err = fmt.Errorf("%s: %s", status.Upstream, status.Error)
-	}
-	return status, timedOut, err
-}
-
-func (s session) resume() (int, error) {
-	var query string
-	if s.Changed("wait") {
-		query = "&wait=" + url.QueryEscape(s.Duration("wait").String())
-	}
-	status, timedOut, err := s.act(http.MethodPost, "resume", query)
-	if timedOut {
-		return exitTimedOut, err
-	} else if err == nil {
-		err = s.report(status, "resumed")
-	}
-	return exitCode(err), err
-}
-
-func (s session) drain() (int, error) {
-	status, _, err := s.act(http.MethodPost, "drain", "")
-	wait := s.Duration("wait")
-	deadline, shown := time.Now().Add(wait), hosts.Work{}
-	for err == nil && status.Drained && !status.Idle() && time.Now().Before(deadline) {
-		if status.Work != shown {
-			shown = status.Work
-			fmt.Fprintf(os.Stderr, "%s: waiting for %s\n", status.Upstream, describeWork(shown))
-		}
-		time.Sleep(progressPollInterval)
-		status, _, err = s.act(http.MethodGet, "work", "")
-	}
-	switch {
-	case err != nil:
-		return exitFailed, err
-	case !status.Drained:
-		return exitFailed, fmt.Errorf("%s was resumed while draining", status.Upstream)
-	case status.Idle():
-		err = s.report(status, "drained")
-	default:
-		err = s.report(status, "draining, with "+describeWork(status.Work))
-		if err == nil && s.Changed("wait") {
-			return exitTimedOut, fmt.Errorf("%s is still draining after %v", status.Upstream, wait)
-		}
-	}
-	return exitCode(err), err
-}
-
-func (s session) report(status drainStatus, state string) error {
-	if s.Bool("json") {
-		return json.NewEncoder(os.Stdout).Encode(status)
-	}
-	_, err := fmt.Printf("%s: %s\n", status.Upstream, state)
-	return err
-}
-
-func describeWork(w hosts.Work) string {
-	return fmt.Sprintf("%d in flight and %d streaming", w.InFlight, w.Streams)
 }

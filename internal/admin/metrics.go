@@ -74,14 +74,19 @@ func (Metrics) Collect(ch chan<- prometheus.Metric) {
 }
 
 // Upstreams yields each of the pool's upstreams once, though several backends may list it.
+// An address that a later backend has its own settings for comes again, with that backend's name.
 func (s Status) Upstreams(yield func(hosts.Status) bool) {
-	seen := make(map[string]bool)
+	seen, addresses := make(map[hosts.Key]bool), make(map[string]bool)
 	for _, b := range s.Backends {
 		for _, u := range b.Upstreams {
-			if !seen[u.Address] && !yield(u) {
+			key := hosts.Key{Address: u.Address, Backend: u.Backend}
+			if addresses[u.Address] {
+				u.Address += " (" + b.Name + ")"
+			}
+			if !seen[key] && !yield(u) {
 				return
 			}
-			seen[u.Address] = true
+			seen[key], addresses[key.Address] = true, true
 		}
 	}
 }

@@ -25,7 +25,7 @@ func printTable(w io.Writer, pools []Status, now time.Time) error {
 	var notes []string
 	for _, p := range pools {
 		for _, b := range p.Backends {
-			if len(b.Upstreams) == 0 || b.State == upstreams.Invalid {
+			if len(b.Upstreams) == 0 || b.State == upstreams.Invalid || b.Drained {
 				row(p.Name, b.Name, "", b.State, "", "", "", "", b.Reason)
 			}
 			for _, u := range b.Upstreams {
@@ -52,6 +52,9 @@ func printTable(w io.Writer, pools []Status, now time.Time) error {
 func poolNotes(p Status) (notes []string) {
 	if !p.Ready {
 		notes = append(notes, "Pool "+p.Name+" has no upstream that can serve.")
+	}
+	if s := p.Switch; s != nil {
+		notes = append(notes, "Pool "+p.Name+" "+describeSwitch(s)+".")
 	}
 	if p.FailingOpen {
 		notes = append(notes, "Pool "+p.Name+" is failing open.")

@@ -4,6 +4,8 @@ import (
 	"math/rand/v2"
 	"net/http"
 
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 	"github.com/cespare/xxhash/v2"
 )
@@ -52,8 +54,16 @@ func (r *Request) Read(p *Policy, req *http.Request) {
 }
 
 // StableRandom is a number between 0 and 1 that is fixed for this request and name, and for a hash policy's key.
-func (r *Request) StableRandom(name string) float64 {
-	x := rand.NewPCG(r.draw, xxhash.Sum64String(name)).Uint64()
+func (r *Request) StableRandom(name string) float64 { return stableRandom(r.draw, name) }
+
+// ClientRandom is one that is fixed for the request's client address and name.
+func ClientRandom(req *http.Request, name string) float64 {
+	client, _ := caddyhttp.GetVar(req.Context(), caddyhttp.ClientIPVarKey).(string)
+	return stableRandom(xxhash.Sum64String(client), name)
+}
+
+func stableRandom(draw uint64, name string) float64 {
+	x := rand.NewPCG(draw, xxhash.Sum64String(name)).Uint64()
 	return (float64(x>>11) + 0.5) / (1 << 53)
 }
 

@@ -1,6 +1,7 @@
 package hosts
 
 import (
+	"context"
 	"time"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
@@ -22,6 +23,32 @@ type CheckConfig struct {
 	Fingerprint string
 	// The results in a row that it takes to change the verdict.
 	Fails, Passes int
+}
+
+// Probing is how the hosts of a pool, or of one backend, are checked.
+type Probing struct {
+	Checks [2]CheckConfig
+	// Ping reports whether a host can be connected to. It is nil if only a request can tell.
+	Ping func(*Host) bool
+	// Verify runs the checks now, or else connects, and returns the first failure.
+	Verify func(context.Context, *Host) error
+}
+
+// SetProbing applies a new config, and drops the verdicts that it makes meaningless.
+func (h *Host) SetProbing(p *Probing, now time.Time) {
+	if p == h.Probing {
+		return
+	}
+	for check, config := range p.Checks {
+		if config.Fingerprint != h.Probing.Checks[check].Fingerprint {
+			h.verdicts[check] = verdict{awaited: h.verdicts[check].awaited && config.Fingerprint != ""}
+		}
+	}
+	if h.pause.endsAtPass(now) && p.Checks[Readiness].Fingerprint == "" {
+		h.pause.until = now.Add(defaultPause)
+	}
+	h.Probing = p
+	h.restate(now)
 }
 
 type verdict struct {
@@ -68,15 +95,12 @@ func (h *Host) Subject(check Check) Subject {
 func (r *Registry) Apply(check Check, fingerprint string, results ...Result) {
 	r.Lock()
 	defer r.Unlock()
-	config := r.rules.Checks[check]
-	if config.Fingerprint != fingerprint {
-		return // a reload has overtaken these probes
-	}
 	now, changed := time.Now(), false
 	for _, result := range results {
 		h := result.Host
 		v, before := &h.verdicts[check], h.verdicts[check]
-		if result.Inconclusive || result.Started.Before(v.asked) {
+		config := h.Probing.Checks[check]
+		if result.Inconclusive || result.Started.Before(v.asked) || config.Fingerprint != fingerprint { // a reload may have overtaken it
 			continue
 		}
 		v.take(result, config)
@@ -153,7 +177,7 @@ func (a *Attempt) Pause(reason string, retryAfter time.Duration) {
 	h.pause = pause{active: true, reason: reason, since: now}
 	if retryAfter >= 0 {
 		h.pause.until = now.Add(min(retryAfter, maxPause))
-	} else if h.registry.rules.Checks[Readiness].Fingerprint == "" || h.PerRequest {
+	} else if h.Probing.Checks[Readiness].Fingerprint == "" || h.PerRequest {
 		h.pause.until = now.Add(defaultPause)
 	}
 	h.review(now)

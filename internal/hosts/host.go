@@ -12,12 +12,14 @@ import (
 )
 
 // Host is everything that a pool knows about one upstream address.
-// The registry's lock guards all but its first three fields.
+// The registry's lock guards all but its first four fields.
 type Host struct {
-	Address    string
+	Key
+	Canonical  string // its address
 	Endpoint   *transport.Endpoint
 	PerRequest bool // a request's placeholders named it
 
+	Probing *Probing
 	// Load counts its requests and streams, which is what max_requests limits.
 	Load int
 	// Wanted is true if a waiting request has found it full.
@@ -29,12 +31,11 @@ type Host struct {
 	Ejection outlier.Ejection
 	Limit    admission.Limit
 
-	registry  *Registry
-	canonical string
-	listings  int  // by open pools
-	removed   bool // by a reload
-	limited   bool // as the registry counts it
-	streams   map[*Stream]struct{}
+	registry *Registry
+	listings int  // by open pools
+	removed  bool // by a reload
+	limited  bool // as the registry counts it
+	streams  map[*Stream]struct{}
 
 	drain
 	reach

@@ -58,7 +58,7 @@ func (h *Host) failPassively(why string, err *outcome.Error, now time.Time) {
 	p.marks = append(p.marks[oldest:], mark{now.Add(time.Duration(rules.Passive.FailDuration)), unreachable || hungUp})
 	p.reason, p.restarted = "passive: "+why, p.restarted || unreachable
 	// No request will now connect, so only a ping can tell whether this is a restart.
-	if hungUp && rules.HidesFaults && rules.Ping != nil && h.Down == nil && h.Eligibility() == Failing {
+	if hungUp && rules.HidesFaults && h.Probing.Ping != nil && h.Down == nil && h.Eligibility() == Failing {
 		h.setDown(err, now)
 		h.ping()
 	}

@@ -22,7 +22,6 @@ import (
 
 // Rules are the options that bear on a host's state.
 type Rules struct {
-	Checks  [2]CheckConfig
 	Passive reverseproxy.PassiveHealthChecks
 	// EjectUnreachable and EjectFaulty allow each cause of ejection.
 	EjectUnreachable, EjectFaulty bool
@@ -31,8 +30,6 @@ type Rules struct {
 	// LearnsLimit is true under adaptive_limit.
 	LearnsLimit      bool
 	StreamCloseDelay time.Duration
-	// Ping reports whether a host can be connected to. It is nil if only a request can tell.
-	Ping func(*Host) bool
 	// Notify is told of each change of state, in order, with no lock held.
 	Notify func(Change)
 }
@@ -53,7 +50,7 @@ type Registry struct {
 
 	rules    Rules
 	observer Observer
-	hosts    map[string]*Host
+	hosts    map[Key]*Host
 	routes   outlier.Routes
 
 	pickedAt, returnedAt time.Time // of the last attempt, and of the last unreachable host to return
@@ -76,22 +73,13 @@ type Observer interface {
 
 // NewRegistry returns a registry with no hosts.
 func NewRegistry(rules Rules, observer Observer) *Registry {
-	return &Registry{Version: 1, rules: rules, observer: observer, hosts: make(map[string]*Host)}
+	return &Registry{Version: 1, rules: rules, observer: observer, hosts: make(map[Key]*Host)}
 }
 
 // SetRules applies a new config, and drops what that makes meaningless.
 func (r *Registry) SetRules(rules Rules, now time.Time) {
-	previous := r.rules
 	r.rules = rules
 	for _, h := range r.hosts {
-		for check, config := range rules.Checks {
-			if config.Fingerprint != previous.Checks[check].Fingerprint {
-				h.verdicts[check] = verdict{awaited: h.verdicts[check].awaited && config.Fingerprint != ""}
-			}
-		}
-		if h.pause.endsAtPass(now) && rules.Checks[Readiness].Fingerprint == "" {
-			h.pause.until = now.Add(defaultPause)
-		}
 		if cause := h.Ejection.Cause; !rules.EjectUnreachable || cause == outlier.Faulty && !rules.EjectFaulty || cause == outlier.Silent && !rules.HidesFaults {
 			h.Ejection = outlier.Ejection{}
 		}
@@ -102,29 +90,31 @@ func (r *Registry) SetRules(rules Rules, now time.Time) {
 	}
 }
 
-// Host returns the host at an address. A new one starts from the snapshot,
-// and is not kept unless it is listed. checks are those of the pool that asks.
-func (r *Registry) Host(address string, perRequest bool, checks [2]CheckConfig, snapshot Snapshot) (*Host, error) {
-	if h := r.hosts[address]; h != nil {
+// Key identifies a host. Backend is "" unless that has settings of its own, and another may list the address too.
+type Key struct{ Address, Backend string }
+
+// Host returns the host with a key. A new one starts from the snapshot, and is not kept unless it is listed.
+func (r *Registry) Host(key Key, perRequest bool, probing *Probing, snapshot Snapshot) (*Host, error) {
+	if h := r.hosts[key]; h != nil {
 		return h, nil
 	}
-	endpoint, err := transport.NewEndpoint(address)
+	endpoint, err := transport.NewEndpoint(key.Address)
 	if err != nil {
 		return nil, err
 	}
 	endpoint.Pool.SetEnabled(false)
-	h := &Host{Address: address, Endpoint: endpoint, PerRequest: perRequest, registry: r, canonical: canonicalAddress(address), stats: new(stats.Stats)}
+	h := &Host{Key: key, Endpoint: endpoint, PerRequest: perRequest, Probing: probing, registry: r, Canonical: CanonicalAddress(key.Address), stats: new(stats.Stats)}
 	if perRequest {
 		r.perRequestStats = cmp.Or(r.perRequestStats, h.stats)
 		h.stats = r.perRequestStats
 	} else {
-		h.verdicts[Readiness].awaited = checks[Readiness].Fingerprint != ""
+		h.verdicts[Readiness].awaited = probing.Checks[Readiness].Fingerprint != ""
 	}
 	h.shown.Since = time.Now()
 	if r.Picks > 0 {
 		h.warmingSince = h.shown.Since
 	}
-	snapshot.restore(h, checks)
+	snapshot.restore(h)
 	h.shown.State, h.shown.Reason = h.state()
 	return h, nil
 }
@@ -135,13 +125,16 @@ func (h *Host) List() {
 	if h.listings > 1 {
 		return
 	}
-	if h.registry.hosts[h.Address] == h { // it had left, and its drain went with it
+	if h.registry.hosts[h.Key] == h { // it had left, and its drain went with it
 		h.drain = drain{}
 		h.restate(time.Now())
 	}
-	h.registry.hosts[h.Address], h.removed = h, false
+	h.registry.hosts[h.Key], h.removed = h, false
 	h.Endpoint.Pool.SetEnabled(!h.drained)
 }
+
+// Listed reports whether any open pool has the host.
+func (h *Host) Listed() bool { return h.listings > 0 }
 
 // Unlist undoes List. A host that is still at work stays, so that its limits apply.
 func (h *Host) Unlist() {
@@ -157,8 +150,8 @@ func (h *Host) Unlist() {
 }
 
 func (h *Host) forgetIfIdle() {
-	if hosts := h.registry.hosts; h.listings == 0 && h.Load == 0 && hosts[h.Address] == h {
-		delete(hosts, h.Address)
+	if hosts := h.registry.hosts; h.listings == 0 && h.Load == 0 && hosts[h.Key] == h {
+		delete(hosts, h.Key)
 	}
 }
 

@@ -65,7 +65,7 @@ func (h *Host) setUp(now time.Time) { h.Down, h.UpSince, h.LostRepeats = nil, no
 
 // Hurry looks for the return of a host that is Down. If it cannot be pinged, the next request must.
 func (h *Host) Hurry(now time.Time) {
-	if h.registry.rules.Ping == nil {
+	if h.Probing.Ping == nil {
 		h.setUp(now)
 		h.review(now)
 	} else if h.pings < maxPings {
@@ -76,7 +76,7 @@ func (h *Host) Hurry(now time.Time) {
 // pingEjected finds out whether an ejected host is back, so that no client's request has to. It reports whether it can.
 func (h *Host) pingEjected(now time.Time) bool {
 	r := h.registry
-	can := h.Ejection.Cause == outlier.Unreachable && r.rules.Ping != nil && !h.PerRequest && h.listings > 0 && now.Sub(r.pickedAt) < pingsLast
+	can := h.Ejection.Cause == outlier.Unreachable && h.Probing.Ping != nil && !h.PerRequest && h.listings > 0 && now.Sub(r.pickedAt) < pingsLast
 	if can && h.pings == 0 {
 		h.ping()
 	}
@@ -103,5 +103,5 @@ func (h *Host) ping() {
 			}
 			h.review(now)
 		}
-	}(h.registry.rules.Ping)
+	}(h.Probing.Ping)
 }

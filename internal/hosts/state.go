@@ -10,7 +10,7 @@ import (
 
 const keptChanges = 10
 
-// State is an upstream's state, or, for the last five, news of its pool.
+// State is an upstream's state, or, after Drained, news of its pool.
 type State string
 
 // The states. Each is also the name of the event that announces it.
@@ -27,6 +27,10 @@ const (
 	Overloaded    State = "overloaded"
 	OverloadEnded State = "overload_ended"
 	LookupFailed  State = "lookup_failed"
+	Switching     State = "switching"
+	Switched      State = "switched"
+	RolledBack    State = "rolled_back"
+	SwitchEnded   State = "switch_ended"
 )
 
 // States lists the states that an upstream can be in.
@@ -121,6 +125,8 @@ func (h *Host) schedule(now time.Time) {
 // Status is an upstream's state at one moment.
 type Status struct {
 	Address string `json:"address"`
+	// Backend is its Key's.
+	Backend string `json:"-"`
 	stateHistory
 	Work
 	MaxRequests int `json:"max_requests,omitempty"`
@@ -141,10 +147,10 @@ func (h *Host) State() State { return h.shown.State }
 
 // Status reports the host's state. Those that requests name share one address and one set of counters.
 func (h *Host) Status(now time.Time) Status {
-	s := Status{Address: h.Address, stateHistory: h.shown, Work: h.Work(), Limit: h.Limit.Size(), Stats: h.stats.Snapshot(), Recent: h.stats.Recent(now)}
+	s := Status{Address: h.Address, Backend: h.Backend, stateHistory: h.shown, Work: h.Work(), Limit: h.Limit.Size(), Stats: h.stats.Snapshot(), Recent: h.stats.Recent(now)}
 	s.Changes = slices.Clone(s.Changes)
 	if h.PerRequest {
-		s.Address, s.stateHistory = "(per request)", stateHistory{State: Healthy, Since: s.Since}
+		s.Address, s.Backend, s.stateHistory = "(per request)", "", stateHistory{State: Healthy, Since: s.Since}
 	}
 	return s
 }

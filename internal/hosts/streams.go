@@ -24,7 +24,7 @@ func (a *Attempt) Upgrade(goAway func()) *Stream {
 	}
 	h.streams[s] = struct{}{}
 	a.released = true
-	if h.drained || h.listings == 0 && (h.removed || h.registry.hosts[h.Address] != h) {
+	if h.drained || h.retired || h.listings == 0 && (h.removed || h.registry.hosts[h.Key] != h) {
 		s.closeAfter(h.registry.rules.StreamCloseDelay, new(sync.WaitGroup))
 	}
 	return s

@@ -88,7 +88,7 @@ func (set *Set) lookForReturn(now time.Time) (down []*hosts.Host) {
 		set.HurryLookups(2*outage.Step, now)
 	}
 	for h := range set.Hosts {
-		if h.Down != nil && (awaited || set.Source.CanPing && !h.PerRequest) {
+		if h.Down != nil && (awaited || set.Source.Probing.Ping != nil && !h.PerRequest) {
 			down = append(down, h)
 		}
 	}

@@ -19,12 +19,15 @@ import (
 type Source struct {
 	Spec     *discovery.Spec
 	Registry *hosts.Registry
-	Checks   [2]hosts.CheckConfig
+	Probing  *hosts.Probing
 	Policy   *balance.Policy
 	FailOpen *failopen.Policy
 	Queue    *admission.Queue
 	Hold     time.Duration
-	CanPing  bool
+
+	Backend   string    // for its hosts' keys
+	Active    bool      // its pool is the one that speaks for its hosts
+	DrainedAt time.Time // unless the backend is not drained as a whole
 
 	TopLevel  bool // it is made of the handler's own upstreams
 	Limit     int  // max_requests, for an upstream with none of its own
@@ -55,6 +58,7 @@ type Set struct {
 	Spreads   bool      // fail_open's percentage applies
 	Failed    int       // members that fail a check
 	Awaited   int       // members that wait for their first readiness result
+	Drained   bool      // it is, or all that serve in it are
 	Invalid   string    // why, or ""
 	AwaySince time.Time // unless it has a usable member, or none is expected back
 }
@@ -66,13 +70,16 @@ func (set *Set) Rebuild(snapshot hosts.Snapshot) {
 	set.Members, set.Serving = make([]*Member, 0, size), make([]*Member, 0, size)
 	set.Groups, set.Tokens, set.BadAddress, set.sortedAt, set.changedAt = nil, nil, false, 0, time.Now()
 	for i, u := range slices.Concat(found, set.Static) {
-		h, err := from.Registry.Host(u.Address, from.Spec.Templated && !from.Spec.Lists(u.Address), from.Checks, snapshot)
+		h, err := from.Registry.Host(hosts.Key{Address: u.Address, Backend: from.Backend}, from.Spec.Templated && !from.Spec.Lists(u.Address), from.Probing, snapshot)
 		if err != nil {
 			set.BadAddress = true
 			continue
 		}
 		if !set.Dropped {
 			h.List()
+		}
+		if from.Active {
+			h.SetProbing(from.Probing, set.changedAt)
 		}
 		if u.IPs != nil {
 			h.Endpoint.Pin(u.IPs)

@@ -24,12 +24,13 @@ func (set *Set) Sort() {
 	set.sortedAt, set.Invalid = from.Registry.Version, set.whyInvalid()
 	set.Awaited, set.Failed = counts[hosts.Awaited], counts[hosts.Failing]
 	set.Spreads, set.AwaySince = from.FailOpen.Spreads(counts[hosts.Passing], set.Failed), set.whenAway()
+	set.Drained = !from.DrainedAt.IsZero() || len(set.Serving) > 0 && !slices.ContainsFunc(set.Serving, func(m *Member) bool { return !m.Host.Drained() })
 	for _, g := range set.Groups {
 		g.Passing.clear()
 		g.Failing.clear()
 		for _, m := range g.Members {
 			switch eligibility := m.Host.Eligibility(); {
-			case eligibility > hosts.Failing || set.Invalid != "":
+			case eligibility > hosts.Failing || set.Invalid != "" || set.Drained:
 			case eligibility == hosts.Passing || set.Spreads:
 				g.Passing.add(m, from.Policy.Pinning())
 			default:
@@ -61,6 +62,9 @@ func (set *Set) whyInvalid() string {
 
 // whenAway is when the set lost its last usable member, or zero unless it has none and one is expected back.
 func (set *Set) whenAway() (since time.Time) {
+	if !set.Source.DrainedAt.IsZero() {
+		return set.Source.DrainedAt
+	}
 	if len(set.Serving) == 0 && set.Source.Spec.Dynamic() {
 		return set.changedAt
 	}
@@ -88,6 +92,9 @@ func (set *Set) Offers() (passing, failing bool) {
 
 // WhyUnavailable explains a set that offers nothing.
 func (set *Set) WhyUnavailable() string {
+	if !set.Source.DrainedAt.IsZero() {
+		return "it is drained"
+	}
 	if len(set.Serving) == 0 {
 		return cmp.Or(set.Problem(), "it has no upstreams")
 	}

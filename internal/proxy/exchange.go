@@ -66,7 +66,9 @@ var exchanges = sync.Pool{New: func() any {
 
 // ServeHTTP proxies one request.
 func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
-	p.Client.Retain()
+	for f := range p.forwardings {
+		f.Client.Retain()
+	}
 	x := exchanges.Get().(*exchange)
 	x.Proxy, x.w, x.in, x.repl = p, w, r, r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer)
 	x.placeholders = placeholders.New(&x.run, x.repl)
@@ -97,7 +99,7 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 
 func (x *exchange) close() {
 	x.run.Close()
-	client := x.Client
+	p := x.Proxy
 	x.placeholders.End()
 	switch {
 	case x.body == nil:
@@ -110,8 +112,10 @@ func (x *exchange) close() {
 		}
 	}
 	x.recycle()
-	client.Yield() // the server writes the response next
-	client.Release()
+	p.Client.Yield() // the server writes the response next
+	for f := range p.forwardings {
+		f.Client.Release()
+	}
 }
 
 // recycle gives x back, unless some other goroutine or module may still have a part of it.

@@ -77,7 +77,7 @@ func (x *exchange) brokeUpstream(err error) bool {
 		return false
 	}
 	x.run.Broke(x.final, err)
-	x.Client.NoteHangUp(x.final.Lease.Host.Endpoint)
+	x.forwarding(x.final.Lease).Client.NoteHangUp(x.final.Lease.Host.Endpoint)
 	return true
 }
 

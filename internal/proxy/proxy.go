@@ -4,8 +4,10 @@
 package proxy
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
@@ -23,8 +25,10 @@ import (
 // Proxy serves one handler's requests.
 type Proxy struct {
 	// Stock holds the options that are reverse_proxy's own. Its methods are not used.
-	Stock       *reverseproxy.Handler
-	Client      *transport.Client
+	Stock *reverseproxy.Handler
+	Forwarding
+	// Backends has those with a transport or header_up of their own, by name.
+	Backends    map[string]*Forwarding
 	Retries     *retries.Policy
 	ErrorStatus map[outcome.Type]int
 	Logger      *zap.Logger
@@ -34,13 +38,38 @@ type Proxy struct {
 	History *history.History
 
 	trusted          []netip.Prefix
-	requestOps       []*headers.HeaderOps // the transport's, then the operator's
+	changesHeaders   bool // for some backend
 	requestBuffers   int64
 	responseBuffers  int64
-	needsLength      bool // the transport cannot send a body of unknown length
+	needsLength      bool // some transport cannot send a body of unknown length
 	buffersByDefault bool // only because of that
 	copiesResponse   bool // some handle_response route has a copy_response
 	debug            bool
+}
+
+// Forwarding is how requests go to a backend.
+type Forwarding struct {
+	Client *transport.Client
+	// RequestOps are a backend's own. Provision puts the transport's and the pool's before them.
+	RequestOps []*headers.HeaderOps
+}
+
+func (p *Proxy) forwarding(l *upstreams.Lease) *Forwarding {
+	if p.Backends == nil {
+		return &p.Forwarding
+	}
+	return cmp.Or(p.Backends[l.Backend()], &p.Forwarding)
+}
+
+func (p *Proxy) forwardings(yield func(*Forwarding) bool) {
+	if !yield(&p.Forwarding) {
+		return
+	}
+	for _, f := range p.Backends {
+		if !yield(f) {
+			return
+		}
+	}
 }
 
 // Provision prepares the stock options.
@@ -72,21 +101,21 @@ func (p *Proxy) Provision(ctx caddy.Context) error {
 }
 
 func (p *Proxy) provisionHeaders(ctx caddy.Context) error {
-	if t, ok := p.Client.Transport.(reverseproxy.RequestHeaderOpsTransport); ok {
-		if ops := t.RequestHeaderOps(); ops != nil {
-			if err := ops.Provision(ctx); err != nil {
+	pool := cmp.Or(p.Stock.Headers, new(headers.Handler))
+	for f := range p.forwardings {
+		ops := []*headers.HeaderOps{nil, pool.Request}
+		if t, ok := f.Client.Transport.(reverseproxy.RequestHeaderOpsTransport); ok {
+			ops[0] = t.RequestHeaderOps()
+		}
+		f.RequestOps = slices.DeleteFunc(append(ops, f.RequestOps...), func(o *headers.HeaderOps) bool { return o == nil })
+		for _, o := range f.RequestOps {
+			if err := o.Provision(ctx); err != nil {
 				return err
 			}
-			p.requestOps = append(p.requestOps, ops)
+			p.changesHeaders = true
 		}
 	}
-	if p.Stock.Headers == nil {
-		return nil
-	}
-	if ops := p.Stock.Headers.Request; ops != nil {
-		p.requestOps = append(p.requestOps, ops)
-	}
-	return p.Stock.Headers.Provision(ctx)
+	return pool.Provision(ctx)
 }
 
 func (p *Proxy) provisionBuffers() {
@@ -94,16 +123,15 @@ func (p *Proxy) provisionBuffers() {
 	if p.requestBuffers < 0 || p.responseBuffers < 0 {
 		p.Logger.Warn("buffering has no limit, so a large body can use up all memory")
 	}
-	if t, ok := p.Client.Transport.(reverseproxy.ContentLengthRequiredTransport); ok {
-		p.needsLength = t.RequiresContentLength()
-	}
-	if t, ok := p.Client.Transport.(reverseproxy.BufferedTransport); ok {
-		request, response := t.DefaultBufferSizes()
-		if p.requestBuffers == 0 {
-			p.requestBuffers, p.buffersByDefault = request, p.needsLength
+	// A body is prepared before its backend is known, so it is buffered if any of them needs that.
+	for f := range p.forwardings {
+		if t, ok := f.Client.Transport.(reverseproxy.ContentLengthRequiredTransport); ok && t.RequiresContentLength() {
+			p.needsLength = true
 		}
-		if p.responseBuffers == 0 {
-			p.responseBuffers = response
+		if t, ok := f.Client.Transport.(reverseproxy.BufferedTransport); ok {
+			request, response := t.DefaultBufferSizes()
+			p.requestBuffers, p.responseBuffers = cmp.Or(p.requestBuffers, request), cmp.Or(p.responseBuffers, response)
 		}
 	}
+	p.buffersByDefault = p.needsLength && p.Stock.RequestBuffers == 0
 }

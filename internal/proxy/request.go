@@ -72,7 +72,7 @@ func (x *exchange) prepareHeader(header http.Header) {
 	x.addForwarded(header)
 	x.values[3] = via(in.ProtoMajor, in.ProtoMinor)
 	addValues(header, "Via", x.values[3:4:4])
-	if len(x.requestOps) == 0 {
+	if !x.changesHeaders {
 		finishHeader(header)
 	}
 }
@@ -146,10 +146,11 @@ func expectsContinue(r *http.Request) bool {
 func (x *exchange) Prepare(a *retries.Attempt) (retries.Trip, *outcome.Error) {
 	x.placeholders.DescribeStart(a)
 	a.Request = &x.out
-	if len(x.requestOps) > 0 || x.resumed != nil {
+	to := x.forwarding(a.Lease)
+	if x.changesHeaders || x.resumed != nil {
 		a.Request = new(x.out)
 		a.Request.Header = x.out.Header.Clone()
-		for _, ops := range x.requestOps {
+		for _, ops := range to.RequestOps {
 			ops.ApplyToRequest(a.Request)
 		}
 		finishHeader(a.Request.Header)
@@ -167,7 +168,7 @@ func (x *exchange) Prepare(a *retries.Attempt) (retries.Trip, *outcome.Error) {
 	if trip.Client != nil {
 		trip = new(transport.Trip)
 	}
-	trip.Client, trip.Endpoint, trip.Request, trip.Fresh, trip.Interim = x.Client, a.Lease.Host.Endpoint, a.Request, a.Fresh, x
+	trip.Client, trip.Endpoint, trip.Request, trip.Fresh, trip.Interim = to.Client, a.Lease.Host.Endpoint, a.Request, a.Fresh, x
 	trip.LazyCancel = x.Retries.Timeout == 0 && x.Retries.Hedge == nil
 	trip.Careful = x.Client.HidesFaults && !conditions.IsSafe(a.Request.Method)
 	if x.body != nil {

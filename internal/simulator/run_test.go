@@ -168,7 +168,7 @@ func simulate(t *testing.T, d *draw, asStock bool, replica uint64) *run {
 			defer r.provision(t).Close(new(sync.WaitGroup))
 		}
 		if d.checks == "active" {
-			go healthcheck.Run(t.Context(), t.Context(), r.pools[0], hosts.Liveness, 2*time.Second, time.Second, r.probe)
+			go healthcheck.Run(t.Context(), t.Context(), r.pools[0].Probed(nil), hosts.Liveness, 2*time.Second, time.Second, r.probe)
 		}
 		time.AfterFunc(d.fault.from+1, r.beginFault)
 		for i := range d.requests {
@@ -213,7 +213,7 @@ func (r *run) provision(t *testing.T) *upstreams.Pool {
 		backend.Upstreams = append(backend.Upstreams, &reverseproxy.Upstream{Dial: address})
 		r.servers[address] = &upstream{run: r, index: i, jobs: make(map[*job]bool)}
 	}
-	config := upstreams.Config{Backends: []*upstreams.Backend{backend}, Client: new(transport.Client)}
+	config := upstreams.Config{Backends: []*upstreams.Backend{backend}}
 	config.Notify = func(hosts.Change) {}
 	config.Ping = func(h *hosts.Host) bool { return r.servers[h.Address].ping(context.Background(), 1) }
 	config.EjectUnreachable, config.EjectFaulty = !r.asStock, !r.asStock
@@ -238,7 +238,7 @@ func (r *run) provision(t *testing.T) *upstreams.Pool {
 	defer cancel()
 	var err error
 	config.Policy, err = balance.Load(ctx, lbPolicy)
-	if err = errors.Join(err, backend.Provision(ctx, config.Client), r.policy.Provision()); err != nil {
+	if err = errors.Join(err, backend.Provision(ctx, new(transport.Client)), r.policy.Provision()); err != nil {
 		t.Fatal(err)
 	}
 	pool := upstreams.NewPool(config, nil, nil)
