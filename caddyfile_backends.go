@@ -22,6 +22,15 @@ type backendBlock struct {
 	transport []line
 }
 
+// lines has them as they were written, since the parser ends a line only where the next has a higher number.
+func (b backendBlock) lines() []line {
+	at := slices.IndexFunc(b.sources, func(l line) bool { return len(b.transport) > 0 && l[0].Line > b.transport[0][0].Line })
+	if at < 0 {
+		at = len(b.sources)
+	}
+	return slices.Concat(b.sources[:at], b.transport, b.sources[at:])
+}
+
 func (p *parser) parseBackend(l line) error {
 	head, body := splitBlock(caddyfile.NewDispenser(l))
 	if len(head) < 2 {
@@ -116,13 +125,16 @@ func (p *parser) finishBackends() error {
 		inherited = decodeTransport(stock.TransportRaw)
 	}
 	for _, b := range p.blocks {
-		stock, err := p.stockOf(slices.Concat(b.sources, b.transport))
+		if b.transport == nil && !pool.isHTTP() { // only its own module knows what a scheme means to it
+			b.transport = named("transport", p.forStock)
+		}
+		stock, err := p.stockOf(b.lines())
 		if err != nil {
 			return err
 		}
 		b.Upstreams, b.DynamicUpstreamsRaw = stock.Upstreams, stock.DynamicUpstreamsRaw
 		scheme, _ := schemeAmong(b.sources)
-		if b.transport == nil && (scheme == "" || scheme == "http" && !pool.isHTTP()) {
+		if len(b.transport) == 0 && (scheme == "" || scheme == "http" && !pool.isHTTP()) {
 			continue
 		}
 		own := decodeTransport(stock.TransportRaw)

@@ -161,8 +161,8 @@ func TestMistakesNameTheirLineAndWhatWasExpected(t *testing.T) {
 	}
 	_, err := adapt(":80 {\nresilient_proxy {\nbackend x a:1 {\nweight 0\n}\n}\n}")
 	contains(t, fmt.Sprint(err), "weight 0", "Caddyfile:2")
-	_, err = adapt(block("backend x https://b:1\nbackend y http://c:1"))
-	contains(t, fmt.Sprint(err), "same scheme", "Caddyfile:4")
+	_, err = adapt(block("backend x http://b:1 h2c://c:1\ntransport http {\nversions h2c\n}"))
+	contains(t, fmt.Sprint(err), "same scheme", "Caddyfile:3")
 }
 
 func TestJSONMistakesFailTheLoad(t *testing.T) {

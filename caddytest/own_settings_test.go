@@ -51,6 +51,7 @@ func TestBackendsTransportIsThePoolsWithItsOwnOptionsAndScheme(t *testing.T) {
 	t.Parallel()
 	const secure = "transport http {\ntls_server_name a.test\ndial_timeout 1s\n}\n"
 	for block, want := range map[string]string{
+		"backend b {\nto https://b\ntransport http {\ndial_timeout 1s\n}\nto https://c\n}": `{"dial_timeout":1000000000,"protocol":"http","tls":{}}`,
 		"to a:80\nbackup b:80":                                        "",
 		"to https://a\nbackup https://b":                              "",
 		"to https://a\nbackup http://b":                               `{"protocol":"http"}`,
@@ -72,6 +73,7 @@ func TestBackendsTransportIsThePoolsWithItsOwnOptionsAndScheme(t *testing.T) {
 	for block, want := range map[string]string{
 		"to https://a\nbackend b b:443 {\ntransport http {\ndial_timeout 1s\n}\n}": "has no scheme",
 		"backend b http://b {\ntransport http {\ntls\n}\n}":                        "scheme is HTTP",
+		"transport fastcgi\nbackend b https://b":                                   "does not support TLS",
 		"backend b b:80 {\nready_interval 1s\n}":                                   "ready_uri",
 		"backend b b:80 {\nhealth_uri /a\nhealth_check connect\n}":                 "no use for health_uri",
 		"backend b b:80 {\nhealth_nonsense 1\n}":                                   "health_nonsense",
@@ -139,7 +141,7 @@ func TestOneAddressHasAStateForEachBackendsSettings(t *testing.T) {
 	c := startCaddy(t, "resilient_proxy {\nhealth_uri /health\n%s%s}", fmt.Sprintf(backend, "blue", edge, 0), fmt.Sprintf(backend, "green", edge, 1))
 	c.awaitState(edge, "unhealthy")
 	c.get("/").expect(t, 200, "green.test")
-	equal(t, "green's attempts", c.metric(`attempts_total{outcome="2xx",pool="`+edge.address+`",upstream="`+edge.address+` \(green\)"`), 1)
+	equal(t, "green's attempts", c.metric(`caddy_resilient_proxy_attempts_total{outcome="2xx",pool="`+edge.address+`",upstream="`+edge.address+` \(green\)"`), 1)
 }
 
 func TestFastCGIPoolHasAnHTTPStandby(t *testing.T) {

@@ -46,8 +46,10 @@ func (p *Pool) newMemberSet(b *backend, e discovery.Expansion, snapshot hosts.Sn
 
 func (p *Pool) rebuild(set *memberSet, snapshot hosts.Snapshot) {
 	set.Rebuild(snapshot)
-	if !p.overrides.equal(Overrides{}) && p.overrideHosts(time.Now()) {
+	if !p.overrides.equal(Overrides{}) {
+		p.overrideHosts(time.Now())
 		p.Hosts.Version++
+		signal(p.overrides.Rebuilt)
 	}
 	p.wakeChecks()
 }

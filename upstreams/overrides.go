@@ -18,6 +18,9 @@ type Overrides struct {
 	Switched bool           // a switch applies, though it may have gone back
 	Serving  string         // the backend that has all of its priority's traffic, or ""
 	Trial    *rollout.Trial // or nil
+
+	// Rebuilt is signalled when the upstreams change, since a drain ends with its address.
+	Rebuilt chan<- struct{}
 }
 
 func (o Overrides) equal(other Overrides) bool {

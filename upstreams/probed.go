@@ -50,11 +50,15 @@ func (g *Probed) Wake(check hosts.Check) <-chan struct{} { return g.wake[check] 
 func (p *Pool) wakeChecks() {
 	for _, g := range p.probed {
 		for _, wake := range g.wake {
-			select {
-			case wake <- struct{}{}:
-			default:
-			}
+			signal(wake)
 		}
+	}
+}
+
+func signal(wake chan<- struct{}) {
+	select {
+	case wake <- struct{}{}:
+	default:
 	}
 }
 

@@ -68,7 +68,7 @@ func (m *Manager) poolsOf(e Entry) (pools []Pool, unsure bool) {
 }
 
 func (m *Manager) overridesFor(p Pool, entries []Entry) upstreams.Overrides {
-	o := upstreams.Overrides{Upstreams: make(map[string]bool), Backends: make(map[string]bool)}
+	o := upstreams.Overrides{Upstreams: make(map[string]bool), Backends: make(map[string]bool), Rebuilt: m.wake}
 	for _, e := range entries {
 		switch {
 		case !e.isFor(p):
