@@ -66,7 +66,7 @@ func TestBackendsTransportIsThePoolsWithItsOwnOptionsAndScheme(t *testing.T) {
 		adapted, err := adapt(":80 {\nresilient_proxy {\n" + block + "\n}\n}")
 		equal(t, "error", err, nil)
 		var backends []struct{ Transport json.RawMessage }
-		_, rest, _ := strings.Cut(string(adapted), `"backends":`)
+		_, rest, _ := strings.Cut(adapted, `"backends":`)
 		check(json.NewDecoder(strings.NewReader(rest)).Decode(&backends))
 		equal(t, "the transport under "+block, string(backends[0].Transport), want)
 	}

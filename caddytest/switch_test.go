@@ -22,9 +22,9 @@ func startBlueGreen(t *testing.T, options string) (c *instance, blue, green *ups
 func (c *instance) getOrPost(n int) reply { return c.do([]string{"GET", "POST"}[n%2], "/", "") }
 
 // serves checks that some requests all get one answer.
-func (c *instance) serves(want string, headers ...string) {
+func (c *instance) serves(want string) {
 	c.t.Helper()
-	equal(c.t, "answers", fmt.Sprint(c.tally(30, headers...)), fmt.Sprint(map[string]int{want: 30}))
+	equal(c.t, "answers", fmt.Sprint(c.tally(30)), fmt.Sprint(map[string]int{want: 30}))
 }
 
 func (c *instance) awaitSwitch(state string) {

@@ -115,7 +115,7 @@ func (s session) drain() (int, error) {
 		if status.Idle() && status.Lagging == nil {
 			return "drained"
 		}
-		return "draining, with " + status.Work.String()
+		return "draining, with " + status.Describe()
 	})
 }
 
@@ -130,7 +130,7 @@ func (s session) act(action string, state func(drainStatus) string) (int, error)
 		if raw, err := s.call(http.MethodGet, work); err != nil || json.Unmarshal(raw, &status) != nil || status.Idle() || action != "drain" {
 			return ""
 		}
-		return name + ": waiting for " + status.Work.String()
+		return name + ": waiting for " + status.Describe()
 	})
 	if status != nil && (err == nil || action == "drain" && status.Drained) && !s.Bool("json") {
 		say(os.Stdout, name, state(*status))

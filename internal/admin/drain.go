@@ -178,7 +178,7 @@ func waitingFor(work hosts.Work) string {
 	if work.Idle() {
 		return ""
 	}
-	return work.String()
+	return work.Describe()
 }
 
 // resume, with a wait, leaves the target drained until checks begun from now on have passed in each pool, on each instance.

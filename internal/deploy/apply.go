@@ -200,6 +200,6 @@ func (m *Manager) announce(e Entry, p Pool) {
 		}
 	}
 	if e.Kind == switchKind {
-		p.Announce(e.State, strings.TrimSuffix(e.Target.Target.String()+": "+e.Reason, ": "))
+		p.Announce(e.State, strings.TrimSuffix(e.String()+": "+e.Reason, ": "))
 	}
 }

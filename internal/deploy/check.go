@@ -30,7 +30,8 @@ func (m *Manager) beginCheck(e Entry) {
 	c := &check{report{Failure: "its checks have not finished"}, cancel}
 	m.checks[e.ID] = c
 	go func() {
-		for !m.runCheck(ctx, e, c) && sleep(ctx, checkInterval) {
+		for ctx.Err() == nil && !m.runCheck(ctx, e, c) {
+			sleep(ctx, checkInterval)
 		}
 	}()
 }

@@ -157,7 +157,7 @@ func (c Command) Progress() (p Progress) {
 		case r.Trying:
 			p.Lagging = append(p.Lagging, peer.Name+" is still switching")
 		case !r.Idle():
-			p.Lagging = append(p.Lagging, peer.Name+" has "+r.String())
+			p.Lagging = append(p.Lagging, peer.Name+" has "+r.Describe())
 		}
 	}
 	if !known || !saved {

@@ -23,7 +23,8 @@ func (w *Work) Add(other Work) {
 	w.Streams += other.Streams
 }
 
-func (w Work) String() string {
+// Describe gives the counts in words.
+func (w Work) Describe() string {
 	return fmt.Sprintf("%d in flight and %d streaming", w.InFlight, w.Streams)
 }
 
