@@ -29,8 +29,9 @@ func (p *Pool) find(t Target) (found []*hosts.Host) {
 	if b := p.backend(t.Backend); b != nil {
 		return slices.Collect(b.hosts)
 	}
-	for h := range p.listed {
-		if h.Canonical == t.Upstream {
+	for _, h := range p.Hosts.At(t.Upstream) {
+		// Until the last config is cleaned up, the hosts that only it lists still have its probing.
+		if h.Listed() && (!p.activated || slices.ContainsFunc(p.probed, func(g *Probed) bool { return g.Probing == h.Probing })) {
 			found = append(found, h)
 		}
 	}
@@ -42,7 +43,13 @@ func (p *Pool) Has(t Target) (has, may bool) {
 	p.Hosts.Lock()
 	defer p.Hosts.Unlock()
 	return p.backend(t.Backend) != nil || p.find(t) != nil,
-		t.Upstream != "" && slices.ContainsFunc(p.backends, func(b *backend) bool { return b.fixed != nil && b.fixed.Unresolved() })
+		t.Upstream != "" && p.discovers && slices.ContainsFunc(p.backends, func(b *backend) bool { return b.fixed != nil && b.fixed.Unresolved() })
+}
+
+// MayHave reports whether the pool has the target, or its upstreams can change.
+func (p *Pool) MayHave(t Target) bool {
+	has, _ := p.Has(t)
+	return has || p.discovers || p.perRequest
 }
 
 // Work reports what the target is doing, and whether it is closed to new requests. An upstream that a reload has removed still counts.
@@ -55,10 +62,11 @@ func (p *Pool) Work(t Target) (work hosts.Work, drained bool) {
 		return workOf(b.hosts, func(h *hosts.Host) bool { return !drained || h.Drained() }), drained
 	}
 	drained = true
-	return workOf(slices.Values(p.Hosts.All()), func(h *hosts.Host) bool {
-		drained = drained && (h.Canonical != t.Upstream || h.Drained() || !h.Listed())
-		return h.Canonical == t.Upstream
-	}), drained
+	for _, h := range p.Hosts.At(t.Upstream) {
+		work.Add(h.Work())
+		drained = drained && (h.Drained() || !h.Listed())
+	}
+	return work, drained
 }
 
 // RetiredWork is what the upstreams that a switch has left are still doing.

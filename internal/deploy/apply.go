@@ -71,7 +71,7 @@ func (m *Manager) overridesFor(p Pool, entries []Entry) upstreams.Overrides {
 	o := upstreams.Overrides{Upstreams: make(map[string]bool), Backends: make(map[string]bool), Rebuilt: m.wake}
 	for _, e := range entries {
 		switch {
-		case !e.isFor(p):
+		case !e.isFor(p), !p.MayHave(e.Target.Target):
 		case e.Kind == switchKind:
 			o.Switched, o.Serving, o.Trial = true, e.serving(), m.trials[e.ID]
 		case e.Kind == drainKind && e.Backend != "":
@@ -154,12 +154,14 @@ func (m *Manager) report(entries []Entry) {
 			m.announce(e, pools[0])
 		}
 	}
+	wasSwitched := make(map[string]bool)
+	for _, e := range m.applied {
+		if _, stood := m.reports[e.ID]; stood && e.Kind == switchKind {
+			wasSwitched[e.Pool] = true
+		}
+	}
 	for _, p := range m.pools {
-		wasSwitched := slices.ContainsFunc(slices.Collect(maps.Values(m.applied)), func(e Entry) bool {
-			_, stood := m.reports[e.ID]
-			return stood && e.Kind == switchKind && e.Pool == cmp.Or(p.FormerKey, p.Key)
-		})
-		if wasSwitched && !m.overridesFor(p, entries).Switched {
+		if wasSwitched[cmp.Or(p.FormerKey, p.Key)] && !m.overridesFor(p, entries).Switched {
 			p.Announce(hosts.SwitchEnded, "the config's weights apply")
 		}
 	}

@@ -29,6 +29,7 @@ func (m *Manager) beginCheck(e Entry) {
 	ctx, cancel := context.WithDeadline(context.Background(), e.Until.Add(clockSkew))
 	c := &check{report{Failure: "its checks have not finished"}, cancel}
 	m.checks[e.ID] = c
+	notify(m.wake)
 	go func() {
 		for ctx.Err() == nil && !m.runCheck(ctx, e, c) {
 			sleep(ctx, checkInterval)

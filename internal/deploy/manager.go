@@ -16,7 +16,7 @@ const (
 	// Caddy's start, or its stop, waits this long for storage.
 	storageWait = 2 * time.Second
 
-	idleInterval, busyInterval = time.Second, 100 * time.Millisecond
+	busyInterval = 100 * time.Millisecond
 )
 
 // Pool is a running pool.
@@ -184,15 +184,15 @@ func (m *Manager) run(ctx context.Context) {
 	for ctx.Err() == nil {
 		m.update()
 		m.mu.Lock()
-		interval := idleInterval
+		var tick <-chan time.Time // a fleet's heartbeats also update it
 		if len(m.trials)+len(m.checks) > 0 {
-			interval = busyInterval
+			tick = time.After(busyInterval)
 		}
 		m.mu.Unlock()
 		select {
 		case <-ctx.Done():
 		case <-m.wake:
-		case <-time.After(interval):
+		case <-tick:
 		}
 	}
 }

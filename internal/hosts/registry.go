@@ -48,10 +48,11 @@ type Registry struct {
 	// Overloaded is true from when one of those limits is proven until all have gone.
 	Overloaded bool
 
-	rules    Rules
-	observer Observer
-	hosts    map[Key]*Host
-	routes   outlier.Routes
+	rules     Rules
+	observer  Observer
+	hosts     map[Key]*Host
+	byAddress map[string][]*Host // canonical
+	routes    outlier.Routes
 
 	pickedAt, returnedAt time.Time // of the last attempt, and of the last unreachable host to return
 
@@ -73,7 +74,7 @@ type Observer interface {
 
 // NewRegistry returns a registry with no hosts.
 func NewRegistry(rules Rules, observer Observer) *Registry {
-	return &Registry{Version: 1, rules: rules, observer: observer, hosts: make(map[Key]*Host)}
+	return &Registry{Version: 1, rules: rules, observer: observer, hosts: make(map[Key]*Host), byAddress: make(map[string][]*Host)}
 }
 
 // SetRules applies a new config, and drops what that makes meaningless.
@@ -128,6 +129,8 @@ func (h *Host) List() {
 	if h.registry.hosts[h.Key] == h { // it had left, and its drain went with it
 		h.drain = drain{}
 		h.restate(time.Now())
+	} else {
+		h.registry.byAddress[h.Canonical] = append(h.registry.byAddress[h.Canonical], h)
 	}
 	h.registry.hosts[h.Key], h.removed = h, false
 	h.Endpoint.Pool.SetEnabled(!h.drained)
@@ -152,6 +155,10 @@ func (h *Host) Unlist() {
 func (h *Host) forgetIfIdle() {
 	if hosts := h.registry.hosts; h.listings == 0 && h.Load == 0 && hosts[h.Key] == h {
 		delete(hosts, h.Key)
+		byAddress := h.registry.byAddress
+		if byAddress[h.Canonical] = slices.DeleteFunc(byAddress[h.Canonical], func(other *Host) bool { return other == h }); len(byAddress[h.Canonical]) == 0 {
+			delete(byAddress, h.Canonical)
+		}
 	}
 }
 
@@ -167,6 +174,9 @@ func (h *Host) Remove(delay time.Duration, closing *sync.WaitGroup) {
 
 // All lists the hosts that are listed or still at work.
 func (r *Registry) All() []*Host { return slices.Collect(maps.Values(r.hosts)) }
+
+// At lists those of them with a canonical address. The list is the registry's own.
+func (r *Registry) At(address string) []*Host { return r.byAddress[address] }
 
 // Changed makes selection look again, and gives waiting requests their turn.
 func (r *Registry) Changed() {
