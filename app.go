@@ -43,6 +43,7 @@ type App struct {
 	// Share drains and switches with the instances that have this name and the same storage. Default: keep them to this instance
 	Fleet string `json:"fleet,omitempty"`
 
+	ctx      caddy.Context
 	deploys  *deploy.Config
 	events   *caddyevents.App
 	handlers []*handlerState
@@ -64,6 +65,7 @@ func (a *App) Provision(ctx caddy.Context) error {
 	if err := checkFleet(a.Fleet); err != nil {
 		return err
 	}
+	a.ctx = ctx
 	var previous *deploy.Config
 	running.Lock()
 	if len(running.apps) > 0 {
@@ -154,9 +156,10 @@ func (a *App) Handle(context.Context, caddy.Event) error {
 
 func (a *App) activate() {
 	pools, shown := a.pools(), make([]admin.Pool, len(a.handlers))
+	sites := findSites(a.ctx)
 	for i, s := range a.handlers {
 		s.activate()
-		shown[i] = admin.Pool{Pool: pools[i], History: s.proxy.History}
+		shown[i] = admin.Pool{Pool: pools[i], History: s.proxy.History, Sites: sites[s]}
 	}
 	a.deploys.Activate(pools)
 	admin.Publish(shown, a.deploys.Manager)

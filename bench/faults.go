@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"os"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 )
@@ -84,6 +85,8 @@ func faults() {
 	printHeading(heading...)
 	totals := make([]struct{ failed, gets, unread, twice float64 }, len(contenders))
 	var stallBars []bar
+	var miscounts []string
+	counted := 0
 	for _, f := range allFaults {
 		if !wanted(f.name) {
 			continue
@@ -98,6 +101,9 @@ func faults() {
 			var p99s, loads []float64
 			for _, run := range runs {
 				totals[i].twice += run[i].twice
+				if counted += run[i].counted; strings.HasPrefix(c.name, ours) && run[i].counted != len(run[i].failures) {
+					miscounts = append(miscounts, fmt.Sprintf("%s, %s: %d for %d", f.name, c.name, run[i].counted, len(run[i].failures)))
+				}
 				for _, failure := range run[i].failures {
 					must(fmt.Fprintf(log, "%s | %s | %v\n", f.name, c.name, failure))
 					share := 1 / float64(*rounds)
@@ -132,6 +138,7 @@ func faults() {
 	for _, row := range rows {
 		printRow(row...)
 	}
+	fmt.Printf("\n%s counted %d requests as failed. Runs in which the clients counted otherwise: %s.\n", ours, counted, cmp.Or(strings.Join(miscounts, "; "), "none"))
 	drawChart("faults.svg", "Under faults (less is better)", []barGroup{
 		{"Failed requests of 20,400, over 17 faults", failedBars}, {"GET p99 in ms, when 3% of replies stall", stallBars},
 	})

@@ -2,6 +2,8 @@ package main
 
 import (
 	"cmp"
+	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"math/rand/v2"
@@ -20,6 +22,7 @@ const (
 // toll is what a fault cost one proxy's clients and upstreams.
 type toll struct {
 	failures         []failure
+	counted          int // as failed, by resilient_proxy itself
 	twice, p99, load float64
 }
 
@@ -55,10 +58,28 @@ func suffer(f fault, contenders []contender, lead, length time.Duration) []toll 
 	}
 	runs.Wait()
 	for i, c := range clusters {
+		if strings.HasPrefix(proxies[i].name, ours) {
+			tolls[i].counted = countedFailures(proxies[i])
+		}
 		proxies[i].stop()
 		c.close()
 	}
 	return tolls
+}
+
+// countedFailures waits until every request has its result.
+func countedFailures(p *process) int {
+	for deadline := time.Now().Add(clientTimeout); ; time.Sleep(20 * time.Millisecond) {
+		var pools []struct {
+			Requests int
+			Results  struct{ Served, Rescued, Failed, Left int }
+		}
+		res := must(http.Get("http://" + p.admin + "/resilient_proxy/pools"))
+		check(errors.Join(json.NewDecoder(res.Body).Decode(&pools), res.Body.Close()))
+		if r := pools[0].Results; r.Served+r.Rescued+r.Failed+r.Left == pools[0].Requests || time.Now().After(deadline) {
+			return r.Failed
+		}
+	}
 }
 
 func openLoop(f fault, p *process, c *cluster, lead, length time.Duration) (t toll) {

@@ -116,6 +116,8 @@ func TestCommand(t *testing.T) {
 
 	table, _, _ := c.cli("status", "--address", c.admin)
 	rows := strings.Split(table, "\n")
+	equal(t, "the results", strings.Join(strings.Fields(rows[2]), " "), "bad "+c.address+" /bad 0 0 1 0")
+	rows = rows[4:]
 	equal(t, "the state's column", strings.Index(rows[1], "healthy"), strings.Index(rows[0], "STATE"))
 	contains(t, rows[2], "1 of 1", "bad_response")
 	equal(t, "control characters", strings.ContainsAny(table, "\x1b\t"), false)

@@ -78,6 +78,7 @@ type instance struct {
 	address, admin string
 	scheme         string
 	home, config   string // its data directory, and its Caddyfile
+	env            []string
 	kill           func()
 	globals, sites string // more global options, and more sites
 	client         *http.Client
@@ -124,6 +125,7 @@ func (c *instance) run(caddyfile string) *instance {
 	c.t.Helper()
 	c.cmd = command(c.t, "caddy", "run", "--config", writeFile(c.t, "Caddyfile", caddyfile))
 	c.config, c.cmd.Env = caddyfile, append(c.cmd.Env, "XDG_DATA_HOME="+c.home)
+	c.cmd.Env = append(c.cmd.Env, c.env...)
 	if c.descriptors > 0 {
 		c.cmd.Path, c.cmd.Args = "/bin/sh", append([]string{"sh", "-c", fmt.Sprintf(`ulimit -n %d && exec "$0" "$@"`, c.descriptors)}, c.cmd.Args...)
 	}
@@ -296,6 +298,12 @@ type poolState struct {
 	Queue         struct {
 		Length     int
 		WaitMillis int `json:"wait_ms"`
+	}
+	Failing bool
+	Sites   []struct{ Address, Path string }
+	Results struct {
+		Served, Rescued, Failed, Left int
+		RescuedBy                     map[string]int `json:"rescued_by"`
 	}
 	Switch struct {
 		Backend, State, Reason string

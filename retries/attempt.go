@@ -54,10 +54,10 @@ type Attempt struct {
 	cancel   context.CancelCauseFunc // nil unless it ran beside others
 	reported bool                    // and so no other goroutine is still writing to it
 	running  <-chan struct{}         // if the upstream goes on with the request after the attempt
-	isHedge  bool
-	cut      bool  // its response broke after the header
-	refused  bool  // the upstream said that it did not act on the request
-	reserved int64 // for the kept body
+	cause    string                  // what called for it, unless it is the first
+	cut      bool                    // its response broke after the header
+	refused  bool                    // the upstream said that it did not act on the request
+	reserved int64                   // for the kept body
 }
 
 func (a *Attempt) run(ctx context.Context, gate func() bool) {
@@ -89,8 +89,16 @@ func (a *Attempt) delivered() bool {
 	return a.Response != nil && !a.refused || a.Err != nil && a.Err.Sent
 }
 
-// outcome is the attempt's status, or its class of error.
-func (a *Attempt) outcome() string {
+// Ended returns when it did, if the run has seen that yet.
+func (a *Attempt) Ended() (at time.Time, ok bool) {
+	if !a.reported {
+		return at, false
+	}
+	return a.endedAt, true
+}
+
+// Outcome is the attempt's status, or its class of error.
+func (a *Attempt) Outcome() string {
 	switch {
 	case a.Err != nil:
 		return string(a.Err.Class)

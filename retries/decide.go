@@ -22,6 +22,7 @@ const (
 	deniedOverload   = "peers_overloaded"
 	deniedHold       = "hold"
 	deniedNowhere    = "no_other_upstream"
+	stoppedTimeout   = "retry_timeout"
 )
 
 // Stock goes back to an upstream that refuses a stream, with no option set, for about a minute.

@@ -83,7 +83,7 @@ func (r *Run) next(ctx context.Context, a *Attempt) *Attempt {
 	decision := r.Policy.decide(r.progress, result)
 	if decision.resend {
 		if lease := r.resend(a, result, decision.toPeer); lease != nil {
-			return r.follow(a, lease, "stale_connection")
+			return r.follow(a, lease, causeStale)
 		}
 	}
 	if decision.denied != "" {
@@ -116,7 +116,7 @@ func (r *Run) next(ctx context.Context, a *Attempt) *Attempt {
 		r.repeats++
 		r.refund = refund
 	}
-	return r.follow(a, lease, a.outcome())
+	return r.follow(a, lease, a.Outcome())
 }
 
 // objectsTo says why the leased upstream should not have the attempt that follows a, or "".
@@ -231,7 +231,9 @@ func (r *Run) follow(a *Attempt, lease *upstreams.Lease, cause string) *Attempt 
 func (r *Run) retry(lease *upstreams.Lease, cause string) *Attempt {
 	r.retries++
 	r.History.Count(func(c *history.Counts) { c.Retries[cause]++ })
-	return r.newAttempt(lease)
+	a := r.newAttempt(lease)
+	a.cause = cause
+	return a
 }
 
 func (r *Run) deny(reason string) *Attempt {

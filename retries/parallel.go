@@ -168,7 +168,7 @@ func (c *parallelAttempts) race(ctx context.Context) *Attempt {
 	if !connecting || !c.run.Policy.hasRetry(c.run.progress, false) || c.run.Policy.pastWindow(c.run.progress, time.Since(c.run.start)) {
 		return nil
 	}
-	a := c.rival("connect_race", func(first *upstreams.Lease) *upstreams.Lease {
+	a := c.rival(causeRace, func(first *upstreams.Lease) *upstreams.Lease {
 		return c.run.selection.Race(first, c.running[len(c.running)-1].Lease)
 	})
 	if a != nil {
@@ -191,12 +191,12 @@ func (c *parallelAttempts) hedge(ctx context.Context) {
 	if r.Policy.Hedge.Delay == 0 { // an operator's own delay has no conditions
 		maxDelay = c.hedgeDelay
 	}
-	a := c.rival("hedge", func(first *upstreams.Lease) *upstreams.Lease { return r.selection.Rival(first, maxDelay) })
+	a := c.rival(causeHedge, func(first *upstreams.Lease) *upstreams.Lease { return r.selection.Rival(first, maxDelay) })
 	if a == nil {
 		refund()
 		return
 	}
-	a.isHedge, c.hedged = true, true
+	c.hedged = true
 	r.History.Count(func(c *history.Counts) { c.Hedges++ })
 	c.launchRepeat(ctx, a)
 }
@@ -221,11 +221,12 @@ func (c *parallelAttempts) settle(a *Attempt) bool {
 	r.report(a)
 	result := r.resultOf(a)
 	good := a.Err == nil && result.verdict == noRetry && a.Response.StatusCode < 500
-	if good && a.isHedge {
+	isHedge := a.cause == causeHedge
+	if good && isHedge {
 		r.History.Count(func(c *history.Counts) { c.HedgesWon++ })
 	}
-	if good && c.hedged && (a.isHedge || a.Took > 3*c.hedgeDelay) {
-		a.Lease.NoteHedge(a.isHedge)
+	if good && c.hedged && (isHedge || a.Took > 3*c.hedgeDelay) {
+		a.Lease.NoteHedge(isHedge)
 	}
 	if good || !othersLeft {
 		return true

@@ -97,7 +97,7 @@ func (c *parallelAttempts) rescue(ctx context.Context) {
 		c.rescued.Store(true)
 		return
 	}
-	a := c.rival("not_answering", func(*upstreams.Lease) *upstreams.Lease {
+	a := c.rival(causeRescue, func(*upstreams.Lease) *upstreams.Lease {
 		for _, stuck := range c.running {
 			r.selection.MarkTried(stuck.Lease, true)
 		}

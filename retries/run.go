@@ -92,7 +92,7 @@ func (r *Run) loopInTime(ctx context.Context, ended *Attempt) (*Attempt, *outcom
 	a, err := r.loop(ctx, ended)
 	if !timer.Stop() {
 		<-ctx.Done()
-		r.stopped = "retry_timeout"
+		r.stopped = stoppedTimeout
 		return nil, outcome.Interrupted(ctx)
 	}
 	return a, err
@@ -264,7 +264,7 @@ func (r *Run) String() string {
 			parts = append(parts, fmt.Sprintf("%d more", left))
 		}
 		if a.reported {
-			parts = append(parts, Describe(a.Lease.Host.Address, a.outcome(), a.Took))
+			parts = append(parts, Describe(a.Lease.Host.Address, a.Outcome(), a.Took))
 		}
 	}
 	if r.stopped != "" {

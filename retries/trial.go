@@ -34,7 +34,7 @@ func (r *Run) leaveTrial(ctx context.Context, a *Attempt) *Attempt {
 	if lease == nil {
 		return nil
 	}
-	return r.follow(a, lease, "switch")
+	return r.follow(a, lease, causeSwitch)
 }
 
 // noteTrial tells a gradual switch how the request went where it was first sent.

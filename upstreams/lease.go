@@ -28,6 +28,8 @@ type Lease struct {
 	// Futile is true for a retry on one that has been hanging up on repeats too.
 	Futile bool
 
+	// FailedOpen is true if only fail_open lets its upstream serve.
+	FailedOpen bool
 	// Trial is the gradual switch under way in its priority, or nil. OnTrial is true if it is at that switch's backend.
 	Trial   *rollout.Trial
 	OnTrial bool
@@ -64,6 +66,7 @@ func (s *Selection) take(m *members.Member, set *memberSet, level int, now time.
 	l.HasOthers = l.HasPeers || len(p.priorities) > 1
 	l.Unwell = s.tried != nil && h.Unwell(s.route, now)
 	l.Queueing = s.tried != nil && h.Record.Queueing(now)
+	l.FailedOpen = p.FailOpen != nil && h.Eligibility() == hosts.Failing
 	l.Futile = h.LostRepeats >= maxLostRepeats
 	if h.Ejection.Cause == outlier.Unreachable {
 		s.downTried++

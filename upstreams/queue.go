@@ -46,6 +46,7 @@ func (s *Selection) acquire(ctx context.Context, now, until time.Time, onWait fu
 	}
 	if patience.Waits(reason, now) {
 		hadRoom := queue.Wait(ctx, s, patience, reason, poll, onWait)
+		s.waited, s.outlasted = s.waited+time.Since(now), s.outlasted || reason == admission.Unavailable
 		if ctx.Err() != nil {
 			return s.lease, outcome.Interrupted(ctx)
 		}
@@ -57,6 +58,11 @@ func (s *Selection) acquire(ctx context.Context, now, until time.Time, onWait fu
 		return nil, cmp.Or(s.outageErr(), s.miss.err())
 	}
 	return s.lease, nil
+}
+
+// Waited is how long the request has spent in the queue, and whether any of that was for a pool that could not serve.
+func (s *Selection) Waited() (_ time.Duration, forOutage bool) {
+	return s.waited, s.outlasted || !s.heldSince.IsZero()
 }
 
 // untilIfFull is when the request's wait under adaptive_limit ends. A repeat has none.

@@ -65,6 +65,8 @@ type Selection struct {
 
 	hold
 	first     Lease
+	waited    time.Duration
+	outlasted bool // it has waited while none could serve
 	delivered bool
 	raced     bool // it has met a slow connect
 	leftTrial bool // it was for the backend that a switch is trying, which failed it

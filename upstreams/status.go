@@ -21,6 +21,7 @@ const (
 type PoolStatus struct {
 	Name        string          `json:"name"`
 	Ready       bool            `json:"ready"`
+	Failing     bool            `json:"failing"`
 	FailingOpen bool            `json:"failing_open"`
 	Held        int             `json:"held"`
 	Overloaded  bool            `json:"overloaded"`
@@ -54,7 +55,7 @@ func (p *Pool) Status() PoolStatus {
 	now := time.Now()
 	p.expirePluginAnswers(now)
 	status.FailingOpen, status.Held = p.isFailingOpen(), p.shared.queue.Len()
-	status.Overloaded = p.Hosts.Overloaded
+	status.Overloaded, status.Failing = p.Hosts.Overloaded, p.isFailing()
 	status.Queue = QueueStatus{p.shared.queue.Count(admission.Full), p.shared.queue.LongestWait(now).Milliseconds()}
 	for _, b := range p.backends {
 		state, reason := p.backendState(b)
@@ -128,6 +129,31 @@ func (p *Pool) backendState(b *backend) (state, reason string) {
 	return available, set.Problem()
 }
 
+// isFailing reports whether requests have only upstreams that fail them. A priority that is reachable keeps them from the next.
+func (p *Pool) isFailing() (failing bool) {
+	for _, backends := range p.priorities {
+		reachable := false
+		for _, b := range backends {
+			set := p.knownSet(b)
+			if set == nil {
+				return false
+			}
+			for _, m := range set.Serving {
+				if e := m.Host.Eligibility(); set.Drained || e > hosts.Failing || e == hosts.Failing && p.FailOpen == nil {
+					continue
+				} else if !m.Host.FailsClients() {
+					return false
+				}
+				failing, reachable = true, reachable || !m.Host.Ejection.Cause.Down()
+			}
+		}
+		if reachable {
+			break
+		}
+	}
+	return failing
+}
+
 func (p *Pool) isFailingOpen() bool {
 	priorities := make([][]failopen.Backend, len(p.priorities))
 	for level, backends := range p.priorities {
@@ -154,4 +180,26 @@ func (p *Pool) announceFailingOpen() {
 		change.State, change.Reason = hosts.FailingOpen, "upstreams that failed their checks get traffic"
 	}
 	p.Hosts.Announce(change)
+}
+
+// Hint names an option that would give a request somewhere to go, or is "". invalid is true if its backend was.
+func (p *Pool) Hint(invalid bool) string {
+	p.Hosts.Lock()
+	defer p.Hosts.Unlock()
+	var available, failed bool
+	for _, b := range slices.Concat(p.priorities...) {
+		if set := p.knownSet(b); set != nil {
+			passing, failing := set.Offers()
+			available, failed = available || passing && len(p.backends) > 1, failed || failing
+		}
+	}
+	switch {
+	case available && invalid && !p.Failover.Invalid:
+		return "With failover invalid, it would have gone to another backend."
+	case available && !invalid && !p.Failover.Unavailable && slices.ContainsFunc(p.priorities, func(b []*backend) bool { return len(b) > 1 }):
+		return "With failover unavailable, it would have gone to another backend."
+	case failed && !invalid && p.FailOpen == nil:
+		return "With fail_open, it would have tried the upstreams that fail their checks."
+	}
+	return ""
 }

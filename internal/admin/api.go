@@ -10,6 +10,7 @@ import (
 	"net/url"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/deploy"
 
@@ -29,17 +30,28 @@ func init() {
 type Pool struct {
 	deploy.Pool
 	History *history.History
+	Sites   []Site
+}
+
+// Site is where a pool is used.
+type Site struct {
+	Address string `json:"address"`
+	// Path has the matchers that lead to it, the outermost first.
+	Path string `json:"path,omitempty"`
 }
 
 // Status is a pool as the API shows it.
 type Status struct {
 	upstreams.PoolStatus
 	history.Counts
+	Sites []Site `json:"sites"`
+	// Now is by the clock that its other times are.
+	Now    time.Time            `json:"now"`
 	Switch *deploy.SwitchStatus `json:"switch,omitempty"`
 }
 
 func (p Pool) status() Status {
-	return Status{p.Status(), p.History.Counts(), deploys().SwitchOf(p.Pool)}
+	return Status{p.Status(), p.History.Counts(), append([]Site{}, p.Sites...), time.Now(), deploys().SwitchOf(p.Pool)}
 }
 
 // Caddy makes the admin modules again for each config, rejected
@@ -75,6 +87,8 @@ func (API) Routes() []caddy.AdminRoute {
 		route(http.MethodGet, "/pools", listPools),
 		route(http.MethodGet, "/pools/{pool}", showPool),
 		route(http.MethodGet, "/pools/{pool}/ready", showReady),
+		route(http.MethodGet, "/failures", listFailures),
+		route(http.MethodGet, "/pools/{pool}/failures", listFailures),
 		route(http.MethodPost, "/drain", drain, "upstream", "wait"),
 		route(http.MethodPost, "/pools/{pool}/drain", drain, "upstream", "backend", "wait"),
 		route(http.MethodPost, "/resume", resume, "upstream", "wait"),
@@ -110,7 +124,7 @@ func apiError(status int, format string, args ...any) error {
 	return caddy.APIError{HTTPStatus: status, Err: fmt.Errorf(format, args...)}
 }
 
-func respond[T Status | []Status | readiness | drainStatus | switchResult](w http.ResponseWriter, status int, body T) error {
+func respond[T Status | []Status | []history.Failure | readiness | drainStatus | switchResult](w http.ResponseWriter, status int, body T) error {
 	w.Header().Set("Content-Type", "application/json")
 	w.Header().Set("Cache-Control", "no-store")
 	w.WriteHeader(status)
@@ -145,6 +159,19 @@ func showPool(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	return respond(w, http.StatusOK, pools[0].status())
+}
+
+func listFailures(w http.ResponseWriter, r *http.Request) error {
+	pools, err := poolsIn(r)
+	if err != nil {
+		return err
+	}
+	failures := []history.Failure{}
+	for _, p := range pools {
+		failures = append(failures, p.History.Failures()...)
+	}
+	slices.SortStableFunc(failures, func(a, b history.Failure) int { return a.At.Compare(b.At) })
+	return respond(w, http.StatusOK, failures[max(0, len(failures)-history.KeptFailures):])
 }
 
 type readiness struct {

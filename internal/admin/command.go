@@ -9,7 +9,8 @@ import (
 	"net/http"
 	"net/url"
 	"os"
-	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/history"
 
 	"github.com/caddyserver/caddy/v2"
 	caddycmd "github.com/caddyserver/caddy/v2/cmd"
@@ -25,7 +26,7 @@ const (
 func init() {
 	caddycmd.RegisterCommand(caddycmd.Command{
 		Name:  "resilient-proxy",
-		Usage: "status | drain | resume | switch | page",
+		Usage: "status | failures | drain | resume | switch | page",
 		Short: "Shows resilient_proxy's upstreams, and drains, resumes and switches them",
 		Long: `Works on a running Caddy, through its admin API.
 
@@ -54,7 +55,8 @@ func addCommands(parent *cobra.Command) {
 		parent.AddCommand(cmd)
 		return cmd
 	}
-	status := add("status [<pool>]", "Shows each upstream's state", cobra.MaximumNArgs(1), session.status)
+	status := add("status [<pool>]", "Shows what clients got, and each upstream's state", cobra.MaximumNArgs(1), session.status)
+	failures := add("failures [<pool>]", "Lists the last 100 requests that failed", cobra.MaximumNArgs(1), session.failures)
 	drain := add("drain <upstream> | --pool <pool> --backend <backend>", "Stops new requests to an upstream or a backend", cobra.MaximumNArgs(1), session.drain)
 	resume := add("resume <upstream> | --pool <pool> --backend <backend>", "Undoes a drain", cobra.MaximumNArgs(1), session.resume)
 	for _, cmd := range []*cobra.Command{drain, resume} {
@@ -65,7 +67,7 @@ func addCommands(parent *cobra.Command) {
 	switcher.Flags().Duration("wait", defaultSwitchWait, "Wait up to this long for its checks, and again for the old backend's requests")
 	switcher.Flags().Bool("reset", false, "Go back to the config's weights")
 	switcher.Flags().Bool("json", false, "Print JSON")
-	for _, cmd := range []*cobra.Command{status, drain, resume} {
+	for _, cmd := range []*cobra.Command{status, failures, drain, resume} {
 		cmd.Flags().String("pool", "", "Only this pool")
 		cmd.Flags().Bool("json", false, "Print JSON")
 	}
@@ -111,7 +113,26 @@ func (s session) status() (int, error) {
 	case s.Bool("json"):
 		_, err = os.Stdout.Write(raw)
 	default:
-		err = printTable(os.Stdout, pools, time.Now())
+		err = printTable(os.Stdout, pools)
+	}
+	return exitCode(err), err
+}
+
+func (s session) failures() (int, error) {
+	path := "/failures"
+	if pool := cmp.Or(s.Arg(0), s.String("pool")); pool != "" {
+		path = "/pools/" + url.PathEscape(pool) + path
+	}
+	var failures []history.Failure
+	raw, err := s.call(http.MethodGet, path)
+	switch {
+	case err != nil:
+	case s.Bool("json"):
+		_, err = os.Stdout.Write(raw)
+	default:
+		if err = json.Unmarshal(raw, &failures); err == nil {
+			err = printFailures(os.Stdout, failures)
+		}
 	}
 	return exitCode(err), err
 }

@@ -24,6 +24,9 @@ var (
 	limitDesc       = describe("limit", "The requests that an upstream has been learned to work on at once, or 0 for no limit.", "pool", "upstream")
 	stateDesc       = describe("upstream_state", "1 for the state that an upstream is in, 0 for the others.", "pool", "upstream", "state")
 	requestsDesc    = describe("requests_total", "Requests from clients.", "pool")
+	resultsDesc     = describe("results_total", "Requests that have ended, by what the client got.", "pool", "result")
+	rescuedDesc     = describe("rescued_total", "Requests that would have failed, by what saved them.", "pool", "means")
+	waitDesc        = describe("client_wait_seconds", "Time from a request's arrival to the start of its response, or to its end if it got none.", "pool")
 	retriesDesc     = describe("retries_total", "Attempts after a request's first, by what called for them.", "pool", "cause")
 	deniedDesc      = describe("retries_denied_total", "Retries that were called for and not made.", "pool", "reason")
 	hedgesDesc      = describe("hedges_total", "Hedges sent.", "pool")
@@ -56,6 +59,10 @@ func (Metrics) Collect(ch chan<- prometheus.Metric) {
 	for _, p := range allPools() {
 		s := p.status()
 		out.counter(requestsDesc, s.Requests, s.Name)
+		r := s.Results
+		out.counters(resultsDesc, map[string]uint64{"served": r.Served, "rescued": r.Rescued, "failed": r.Failed, "left": r.Left}, s.Name)
+		out.counters(rescuedDesc, r.RescuedBy, s.Name)
+		out.histogram(waitDesc, r.Wait, s.Name)
 		out.counters(retriesDesc, s.Retries, s.Name)
 		out.counters(deniedDesc, s.Denied, s.Name)
 		out.counter(hedgesDesc, s.Hedges, s.Name)
@@ -101,15 +108,19 @@ func (out samples) upstream(pool string, u hosts.Status) {
 	for _, state := range hosts.States {
 		out.flag(stateDesc, state == u.State, pool, u.Address, string(state))
 	}
+	out.histogram(latencyDesc, u.Latency, pool, u.Address)
+}
+
+func (out samples) histogram(desc *prometheus.Desc, h stats.Histogram, labels ...string) {
 	var total uint64
 	buckets := make(map[float64]uint64)
-	for i, count := range u.Latency {
+	for i, count := range h.Counts {
 		total += count
-		if i < len(stats.LatencyBounds) {
-			buckets[stats.LatencyBounds[i]] = total
+		if i < len(stats.Bounds) {
+			buckets[stats.Bounds[i]] = total
 		}
 	}
-	out.send(prometheus.NewConstHistogram(latencyDesc, total, u.LatencySum.Seconds(), buckets, pool, u.Address))
+	out.send(prometheus.NewConstHistogram(desc, total, h.Sum.Seconds(), buckets, labels...))
 }
 
 // send drops a sample whose label is not UTF-8, as a discovered address may not be.

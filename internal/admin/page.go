@@ -14,8 +14,12 @@ var (
 	pageHTML string
 	//go:embed page/style.css
 	pageStyle string
+	//go:embed page/patch.js
+	pagePatch string
 	//go:embed page/script.js
-	pageScript string
+	pageView string
+
+	pageScript = pagePatch + pageView
 )
 
 // servePage sends one self-contained page, whose policy lets it run nothing else and ask only this API.

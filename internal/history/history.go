@@ -1,19 +1,22 @@
-// Package history remembers what a pool's requests have done lately: its retry budget, its counters, and which requests were at a crash.
+// Package history remembers what a pool's requests have done lately: its retry budget, its counters, its failed requests, and which requests were at a crash.
 package history
 
 import (
 	"maps"
 	"sync"
 	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/stats"
 )
 
 const budgetWindow = 10 // seconds
 
 // History is what a pool's requests have done lately. It outlives reloads.
 type History struct {
-	mu      sync.Mutex
-	seconds [budgetWindow]second
-	counts  Counts
+	mu       sync.Mutex
+	seconds  [budgetWindow]second
+	counts   Counts
+	failures []Failure // oldest first
 
 	Crashes Crashes
 }
@@ -31,6 +34,7 @@ type Counts struct {
 	Refused   uint64            `json:"refused"`        // with connection_limit_reached
 	Hedges    uint64            `json:"hedges"`
 	HedgesWon uint64            `json:"hedges_won"`
+	Results   stats.Results     `json:"results"`
 }
 
 // New returns an empty history.
@@ -44,6 +48,7 @@ func (h *History) Counts() Counts {
 	defer h.mu.Unlock()
 	c := h.counts
 	c.Retries, c.Denied = maps.Clone(c.Retries), maps.Clone(c.Denied)
+	c.Results = c.Results.Snapshot(time.Now())
 	return c
 }
 

@@ -17,6 +17,8 @@ type Attempt struct {
 	Paced bool
 	// Unreached is true once it has failed to connect.
 	Unreached bool
+	// Unanswered is true once its client has given up, after far longer than it should have taken.
+	Unanswered bool
 
 	// Share, if not nil, counts it for its client until it is reported.
 	Share *admission.Share
@@ -49,6 +51,8 @@ func (h *Host) Begin(route uint64, backend Backend, now time.Time) Attempt {
 	if h.Ejection.Due { // this is its trial: it stays out unless that succeeds
 		h.Ejection.Extend(now)
 		h.review(now)
+	} else {
+		h.noteLastResort(now)
 	}
 	a := Attempt{Host: h, Start: now, begun: now, route: route, backend: backend, judged: h.Record.Begin(r.routes.Get(route), r.Picks, now)}
 	if !a.judged.Route.Bypasses() {
@@ -112,6 +116,7 @@ func (a *Attempt) Report(r Report, now time.Time) (failedPassively bool) {
 	}
 	defer a.backend.Ended(a, r.Status, now)
 	result, failure := a.classify(r)
+	a.Unanswered = r.Err != nil && (r.Err.Class == outcome.Canceled || r.Err.Class == outcome.Deadline) && h.Record.Unanswered(a.judged.Route, r.Waited, now)
 	a.noteSilence(r.Err, now)
 	a.end(result, r.Waited, now)
 	if r.Err == nil || r.Err.Sent {
@@ -129,10 +134,16 @@ func (a *Attempt) Report(r Report, now time.Time) (failedPassively bool) {
 	}
 	h.stats.NoteAttempt(r.Status, r.Err, r.Waited, failure, now)
 	a.noteReach(r.Err, now)
+	if a.Unanswered {
+		h.noteResult(notAnswering, now)
+	}
 	if r.Excused || r.Err != nil && failure == "" {
 		return false
 	}
 	a.judge(failure, r.Err, now)
+	if result != outlier.GivenUp {
+		h.noteResult(failure, now)
+	}
 	if why := a.passiveFailure(r, now); why != "" {
 		h.failPassively(why, r.Err, now)
 		return true
@@ -145,10 +156,10 @@ func (a *Attempt) Broke(err error) {
 	h, now, failure := a.Host, time.Now(), "response body: "+outcome.Brief(err)
 	h.registry.Lock()
 	defer h.registry.Unlock()
-	h.stats.Failures++
-	h.stats.NoteError(failure, now)
+	h.stats.NoteFailure(failure, now)
 	h.Record.Broke(a.judged.Route, now)
 	a.judge(failure, nil, now)
+	h.noteFailure(failure, now)
 }
 
 // classify says how the attempt counts, and describes it if it counts against its upstream.

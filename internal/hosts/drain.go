@@ -94,7 +94,7 @@ func (h *Host) Forgive(passed bool, now time.Time) {
 	h.pause, h.Ejection, h.passive = pause{}, outlier.Ejection{}, passiveFailures{}
 	h.Record.Forgive()
 	h.setUp(now)
-	h.givenUp = 0
+	h.givenUp, h.latest = 0, latestResults{}
 	if passed {
 		h.verdicts = [2]verdict{{asked: now}, {asked: now}}
 	} else {

@@ -53,6 +53,9 @@ func (a *Attempt) standsOut() bool {
 // return together, so the return of one has the others pinged, once a second at most.
 func (h *Host) restore(now time.Time) {
 	r, returned := h.registry, h.Ejection.Cause.Down()
+	if h.Ejection.Cause != outlier.None {
+		h.latest = latestResults{}
+	}
 	h.Ejection.End(now)
 	if !returned {
 		return

@@ -45,9 +45,10 @@ type Host struct {
 	passive      passiveFailures
 	warmingSince time.Time
 
-	stats *stats.Stats
-	shown stateHistory
-	timer *time.Timer
+	stats  *stats.Stats
+	latest latestResults
+	shown  stateHistory
+	timer  *time.Timer
 }
 
 // Eligibility is the one answer to whether an upstream may serve.

@@ -9,6 +9,7 @@ import (
 
 const (
 	watchInterval = 100 * time.Millisecond
+	notAnswering  = "not answering"
 	minRescues    = 32 // in each
 	// FirstDoubt is the least silence after which a host MayBeFrozen.
 	FirstDoubt = 50 * time.Millisecond
@@ -140,7 +141,7 @@ func (h *Host) watchSilence(now time.Time) {
 	h.noteLongWaits(now)
 	silent := h.hasOverdue(outlier.OverdueRequests, outlier.MinPatience, now)
 	if silent && h.registry.rules.EjectUnreachable && !h.Ejection.Cause.Down() {
-		h.Ejection.Begin(outlier.Silent, "not answering", now)
+		h.Ejection.Begin(outlier.Silent, notAnswering, now)
 		h.review(now)
 	}
 	failed := h.shown.State == Unhealthy

@@ -15,12 +15,13 @@ type State string
 
 // The states. Each is also the name of the event that announces it.
 const (
-	Healthy   State = "healthy"
-	Unhealthy State = "unhealthy"
-	NotReady  State = "not_ready"
-	Ejected   State = "ejected"
-	Draining  State = "draining"
-	Drained   State = "drained"
+	Healthy       State = "healthy"
+	FailsRequests State = "failing"
+	Unhealthy     State = "unhealthy"
+	NotReady      State = "not_ready"
+	Ejected       State = "ejected"
+	Draining      State = "draining"
+	Drained       State = "drained"
 
 	FailingOpen   State = "failing_open"
 	FailOpenEnded State = "fail_open_ended"
@@ -34,7 +35,7 @@ const (
 )
 
 // States lists the states that an upstream can be in.
-var States = []State{Healthy, Unhealthy, NotReady, Ejected, Draining, Drained}
+var States = []State{Healthy, FailsRequests, Unhealthy, NotReady, Ejected, Draining, Drained}
 
 // Change is a change of state.
 type Change struct {
@@ -49,9 +50,9 @@ type Change struct {
 func (h *Host) state() (State, string) {
 	switch failure := h.failedCheck(); {
 	case h.drained && h.Load > 0:
-		return Draining, "drain requested"
+		return Draining, h.whyDrained()
 	case h.drained:
-		return Drained, "drain requested"
+		return Drained, h.whyDrained()
 	case h.pause.active:
 		return NotReady, h.pause.reason
 	case h.verdicts[Readiness].notReady:
@@ -60,11 +61,27 @@ func (h *Host) state() (State, string) {
 		return Unhealthy, failure
 	case h.verdicts[Readiness].awaited:
 		return NotReady, "waiting for the first readiness result"
+	case h.isSilentLastResort():
+		return FailsRequests, h.Ejection.Reason
 	case h.Ejection.Cause != outlier.None:
 		return Ejected, h.Ejection.Reason
+	case h.latest.failure != "":
+		return FailsRequests, h.latest.failure
 	}
 	return Healthy, ""
 }
+
+func (h *Host) whyDrained() string {
+	if failure := h.failedCheck(); failure != "" {
+		return "drain requested, and it fails its check: " + failure
+	} else if h.Down != nil {
+		return "drain requested, and it cannot be reached"
+	}
+	return "drain requested"
+}
+
+// FailsClients reports whether the requests that the host gets mostly fail.
+func (h *Host) FailsClients() bool { return h.Ejection.Cause != outlier.None || h.latest.failure != "" }
 
 // review takes note of a change to h.
 func (h *Host) review(now time.Time) {
@@ -91,11 +108,11 @@ func (h *Host) restate(now time.Time) {
 	if state == shown.State {
 		return
 	}
-	if state == Healthy && h.registry.Picks > 0 {
+	if state == Healthy && h.registry.Picks > 0 && (shown.State != FailsRequests || shown.wasEjected) {
 		h.warmingSince = now
 	}
 	change := Change{At: now, State: state, Reason: reason, Previous: shown.State, Address: h.Address}
-	shown.State, shown.Since = state, now
+	shown.State, shown.Since, shown.wasEjected = state, now, h.Ejection.Cause != outlier.None
 	shown.Changes = append(shown.Changes[max(0, len(shown.Changes)+1-keptChanges):], change)
 	if h.listings > 0 && !h.PerRequest {
 		h.registry.Announce(change)
@@ -140,6 +157,8 @@ type stateHistory struct {
 	Reason  string    `json:"reason"`
 	Since   time.Time `json:"since"`
 	Changes []Change  `json:"changes,omitempty"`
+
+	wasEjected bool // or else failing has kept no request away, and needs no slow start
 }
 
 // State is the host's state as last announced.

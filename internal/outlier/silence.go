@@ -52,3 +52,16 @@ func (r *Record) Suspect(now time.Time) bool {
 
 // NoteAnswer takes a response of any status.
 func (r *Record) NoteAnswer(now time.Time) { r.AnsweredAt, r.unanswered = now, 0 }
+
+// Unanswered reports whether a client that left after waiting so long had waited far longer than the route takes. It is asked
+// for less if the upstream answered nothing meanwhile. A route with no success is taken to be quick, unless it has shown otherwise.
+func (r *Record) Unanswered(route *Route, waited time.Duration, now time.Time) bool {
+	silent, longest := now.Sub(r.AnsweredAt) >= waited/2, route.quantile(0.99, nil, 1)
+	switch {
+	case longest == 0 || route.key == 0:
+		return silent && waited >= MinPatience && route.slowShare == 0
+	case silent:
+		return waited >= max(MinPatience/4, 2*longest)
+	}
+	return waited >= max(MinPatience, 10*longest) && route.slowShare < 0.5
+}

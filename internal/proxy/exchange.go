@@ -7,6 +7,8 @@ import (
 	"sync"
 	"time"
 
+	"go.opentelemetry.io/otel/trace"
+
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
@@ -50,6 +52,8 @@ type exchange struct {
 	trip  *transport.Trip // for the first attempt
 	final *retries.Attempt
 
+	ending      ending
+	tracing     tracing
 	output      output
 	cut         error     // the final response broke, and the client has had none of it
 	resumed     *download // what attempts now ask for, or nil
@@ -73,11 +77,15 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 	x.Proxy, x.w, x.in, x.repl = p, w, r, r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer)
 	x.placeholders = placeholders.New(&x.run, x.repl)
 	defer x.close()
+	start := time.Now()
+	x.ending.start, x.tracing.parent = start, trace.SpanFromContext(r.Context())
 	failure := x.prepare()
 	run := &x.run
 	run.Policy, run.History, run.Pool, run.Sender = p.Retries, p.History, p.Pool, x
 	run.Request, run.Body, run.Seed = &x.out, x.body, rand.Uint64()
-	start := time.Now()
+	if x.body != nil { // it may have been buffered
+		start = time.Now()
+	}
 	if earlier := x.placeholders.Start(r, start); earlier != nil && earlier.SetProxyStatus { // we are its fallback
 		delete(w.Header(), "Proxy-Status")
 	}
@@ -98,6 +106,8 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 }
 
 func (x *exchange) close() {
+	x.count()
+	x.endSpans(x.final)
 	x.run.Close()
 	p := x.Proxy
 	x.placeholders.End()
@@ -154,7 +164,9 @@ func (x *exchange) closeIfUploading() {
 // upstream is the header of the response that is being refused, if any.
 func (x *exchange) fail(failure *outcome.Error, upstream http.Header) error {
 	x.handBack()
+	x.ending.failure, x.ending.status = failure, failure.Status(x.ErrorStatus)
 	if failure.Class == outcome.Canceled {
+		x.ending.status = statusClientClosed
 		x.w.WriteHeader(statusClientClosed)
 		return nil
 	}
@@ -169,5 +181,7 @@ func (x *exchange) fail(failure *outcome.Error, upstream http.Header) error {
 		x.w.Header().Set("Proxy-Status", proxyStatus(x.Stock.ProxyStatusName, failure.Type, upstream))
 		x.placeholders.SetProxyStatus = true
 	}
-	return caddyhttp.Error(failure.Status(x.ErrorStatus), failure) // a status inside the error, such as request_body's 413, stands
+	err := caddyhttp.Error(x.ending.status, failure)
+	x.ending.status = err.StatusCode // one inside the error, such as request_body's 413, stands
+	return err
 }

@@ -1,7 +1,11 @@
 package proxy
 
 import (
+	"cmp"
 	"io"
+	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"go.uber.org/zap"
@@ -9,16 +13,33 @@ import (
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/retries"
 )
 
-const attemptsLogField = "resilient_proxy_attempts"
-
-// logAttempts adds the trail of a request that failed or was retried to its access log entry.
+// logAttempts adds the request's upstream and any wait to its access log entry, and its trail if it failed or was retried.
 func (x *exchange) logAttempts() {
-	if !x.run.Eventful() {
+	ctx := x.in.Context()
+	if server, _ := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server); !x.run.Eventful() && (server == nil || server.Logs == nil) {
 		return
 	}
-	if extra, ok := x.in.Context().Value(caddyhttp.ExtraLogFieldsCtxKey).(*caddyhttp.ExtraLogFields); ok {
-		extra.Set(zap.String(attemptsLogField, x.run.String()))
+	extra, ok := ctx.Value(caddyhttp.ExtraLogFieldsCtxKey).(*caddyhttp.ExtraLogFields)
+	if !ok {
+		return
 	}
+	if a := cmp.Or(x.final, x.run.Last()); a != nil {
+		extra.Set(zap.String("resilient_proxy_upstream", a.Lease.Host.Address))
+	}
+	if waited := x.run.Waited(); waited > 0 {
+		extra.Set(zap.Duration("resilient_proxy_wait", waited))
+	}
+	if x.run.Eventful() {
+		extra.Set(zap.String("resilient_proxy_attempts", x.run.String()))
+	}
+}
+
+// logCut is stock's warning, without the request's query and header.
+func (x *exchange) logCut(err error) {
+	r := *x.in
+	r.Header, r.RequestURI = nil, x.original().URL.EscapedPath()
+	x.Logger.Warn("aborting with incomplete response", zap.String("upstream", x.run.Last().Lease.Host.Address), zap.Duration("duration", time.Since(x.ending.start)),
+		zap.Object("request", caddyhttp.LoggableHTTPRequest{Request: &r}), zap.String("error", outcome.Brief(err)))
 }
 
 // Log implements retries.Sender, with the debug line that stock writes.

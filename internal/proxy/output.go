@@ -84,8 +84,10 @@ func (x *exchange) brokeUpstream(err error) bool {
 func (o *output) abort(readErr, writeErr error) {
 	_ = o.startNow()
 	o.close()
-	if readErr != nil && o.in.Context().Err() == nil && o.body.State().Err == nil {
-		o.Logger.Warn("aborting with incomplete response", zap.String("upstream", o.run.Last().Lease.Host.Address), zap.String("error", outcome.Brief(readErr)))
+	// A client that leaves while the rest is being sought has still had a cut response.
+	o.ending.cut = readErr != nil && (o.in.Context().Err() == nil && o.body.State().Err == nil || o.resumed != nil && o.final == nil)
+	if o.ending.left = !o.ending.cut; o.ending.cut {
+		o.logCut(readErr)
 	} else {
 		o.Logger.Debug("client did not take the whole response", zap.String("error", outcome.Brief(cmp.Or(readErr, writeErr))))
 	}

@@ -147,9 +147,13 @@ func (x *exchange) Prepare(a *retries.Attempt) (retries.Trip, *outcome.Error) {
 	x.placeholders.DescribeStart(a)
 	a.Request = &x.out
 	to := x.forwarding(a.Lease)
-	if x.changesHeaders || x.resumed != nil {
+	traced := x.tracing.parent.IsRecording()
+	if x.changesHeaders || x.resumed != nil || traced {
 		a.Request = new(x.out)
 		a.Request.Header = x.out.Header.Clone()
+		if traced {
+			x.startSpan(a, to.Client.UsesTLS(a.Lease.Host.Endpoint))
+		}
 		for _, ops := range to.RequestOps {
 			ops.ApplyToRequest(a.Request)
 		}

@@ -103,6 +103,7 @@ func (x *exchange) deliver(w http.ResponseWriter, status int) error {
 // writeHeader starts the client's response. header is the upstream's, after header_down.
 func (x *exchange) writeHeader(w http.ResponseWriter, status int, header http.Header) {
 	x.setAffinity()
+	x.answer(status)
 	ours := w.Header()
 	delete(ours, "Server")
 	via := append(slices.Clip(ours["Via"]), responseVia(x.final.Response))

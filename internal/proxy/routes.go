@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -36,7 +37,18 @@ func (x *exchange) handleResponse(handler *caddyhttp.ResponseHandler, next caddy
 	if !x.copiesResponse {
 		x.run.Close()
 	}
-	return handler.Routes.Compile(next).ServeHTTP(x.w, r)
+	x.answer(x.final.Response.StatusCode)
+	if x.ending.status < http.StatusInternalServerError { // as with forward_auth, what the routes go on to do is not this pool's
+		return handler.Routes.Compile(next).ServeHTTP(x.w, r)
+	}
+	w := caddyhttp.NewResponseRecorder(x.w, nil, nil)
+	err := handler.Routes.Compile(next).ServeHTTP(w, r)
+	if refusal, ok := errors.AsType[caddyhttp.HandlerError](err); ok {
+		x.ending.status = cmp.Or(refusal.StatusCode, http.StatusInternalServerError)
+	} else if err == nil {
+		x.ending.status = cmp.Or(w.Status(), http.StatusOK)
+	}
+	return err
 }
 
 // deliverAs delivers the response with another status, or with its own for "" and 0.

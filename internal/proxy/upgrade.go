@@ -18,8 +18,12 @@ func (x *exchange) upgrade(w http.ResponseWriter) error {
 	upstream := res.Body.(io.ReadWriteCloser) // the transport has checked
 	client, early, err := x.acceptUpgrade(w)
 	if err != nil {
+		x.answer(http.StatusInternalServerError)
 		return caddyhttp.Error(http.StatusInternalServerError, fmt.Errorf("switching protocols: %w", err))
 	}
+	x.answer(http.StatusSwitchingProtocols)
+	x.count()
+	x.endSpans(x.final)
 	t := tunnel.New(client, upstream, early, http1.UpgradeType(res.Header) == "websocket")
 	defer t.Close()
 	defer x.final.Lease.Upgrade(t.GoAway).Release()

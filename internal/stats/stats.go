@@ -1,22 +1,12 @@
-// Package stats counts an upstream's attempts, for the operator. It has no lock.
+// Package stats counts an upstream's attempts and a pool's results, for the operator. It has no lock.
 package stats
 
 import (
 	"maps"
-	"slices"
 	"time"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 )
-
-// Recent counts are kept for recentSteps steps of recentStep each.
-const (
-	recentStep  = 5 * time.Second
-	recentSteps = 60
-)
-
-// LatencyBounds are the upper bounds of the latency histogram, in seconds.
-var LatencyBounds = [...]float64{0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10}
 
 var statusClasses = [...]string{1: "1xx", "2xx", "3xx", "4xx", "5xx", "6xx", "7xx", "8xx", "9xx"}
 
@@ -29,36 +19,26 @@ type Stats struct {
 	LastError   string    `json:"last_error,omitempty"`
 	LastErrorAt time.Time `json:"last_error_at,omitzero"`
 
-	Latency    [len(LatencyBounds) + 1]uint64 `json:"-"` // responses by bucket
-	LatencySum time.Duration                  `json:"-"`
+	Latency Histogram `json:"-"`
 
-	steps *[recentSteps]step
+	steps *steps[step]
 }
 
 type step struct {
-	number                    int64
 	attempts, failures, timed uint32
 	latency                   time.Duration
 }
 
-func stepNumber(t time.Time) int64 { return t.Unix() / int64(recentStep/time.Second) }
-
 // NoteAttempt takes a status or else an error, the upstream's time unless that is negative, and why it was a failure, if it was.
 func (s *Stats) NoteAttempt(status int, err *outcome.Error, waited time.Duration, failure string, now time.Time) {
 	if s.steps == nil {
-		s.steps, s.Outcomes = new([recentSteps]step), make(map[string]uint64)
+		s.steps, s.Outcomes = new(steps[step]), make(map[string]uint64)
 	}
-	number := stepNumber(now)
-	recent := &s.steps[number%recentSteps]
-	if recent.number != number {
-		*recent = step{number: number}
-	}
+	recent := s.steps.at(now)
 	s.Attempts++
 	recent.attempts++
 	if failure != "" {
-		s.Failures++
-		recent.failures++
-		s.NoteError(failure, now)
+		s.NoteFailure(failure, now)
 	}
 	if err != nil {
 		s.Outcomes[string(err.Class)]++
@@ -66,12 +46,17 @@ func (s *Stats) NoteAttempt(status int, err *outcome.Error, waited time.Duration
 	}
 	s.Outcomes[statusClasses[status/100]]++
 	if waited >= 0 {
-		bucket, _ := slices.BinarySearch(LatencyBounds[:], waited.Seconds())
-		s.Latency[bucket]++
-		s.LatencySum += waited
+		s.Latency.add(waited)
 		recent.timed++
 		recent.latency += waited
 	}
+}
+
+// NoteFailure counts an attempt that has been noted as a failure too.
+func (s *Stats) NoteFailure(what string, now time.Time) {
+	s.Failures++
+	s.steps.at(now).failures++
+	s.NoteError(what, now)
 }
 
 // NoteError keeps the latest error.
@@ -89,25 +74,17 @@ func (s *Stats) Snapshot() Stats {
 type Recent struct {
 	Attempts []uint32 `json:"attempts"`
 	Failures []uint32 `json:"failures"`
-	// The mean time to the response header, in microseconds.
+	// The responses that were timed, and their mean time to the header, in microseconds.
+	Responses     []uint32 `json:"responses"`
 	LatencyMicros []uint32 `json:"latency_us"`
 }
 
 // Recent returns the counts of the last five minutes.
 func (s *Stats) Recent(now time.Time) Recent {
-	r := Recent{[]uint32{}, []uint32{}, []uint32{}}
-	last := stepNumber(now)
-	for number := last - recentSteps + 1; number <= last && s.steps != nil; number++ {
-		at := s.steps[number%recentSteps]
-		if at.number != number {
-			if len(r.Attempts) == 0 {
-				continue
-			}
-			at = step{}
-		}
-		r.Attempts = append(r.Attempts, at.attempts)
-		r.Failures = append(r.Failures, at.failures)
-		r.LatencyMicros = append(r.LatencyMicros, uint32(at.latency.Microseconds()/int64(max(at.timed, 1))))
+	r := Recent{[]uint32{}, []uint32{}, []uint32{}, []uint32{}}
+	for _, at := range s.steps.upTo(now) {
+		r.Attempts, r.Failures, r.Responses = append(r.Attempts, at.attempts), append(r.Failures, at.failures), append(r.Responses, at.timed)
+		r.LatencyMicros = append(r.LatencyMicros, meanMicros(at.latency, at.timed))
 	}
 	return r
 }
