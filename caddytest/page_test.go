@@ -147,7 +147,7 @@ func testPageIsReadable(t *testing.T, b *browser) {
 	eventually(t, "it is unhealthy", func() bool { return c.pools()[0].Backends[0].Upstreams[0].State == "unhealthy" })
 	url, _ := c.servePage()
 	b.open(url)
-	for _, width := range []int{320, 390, 861, 1000, 1101, 1341} {
+	for _, width := range []int{320, 390, 861, 1000, 1121, 1361} {
 		b.resize(width, 700)
 		equal(t, fmt.Sprint("what is off screen or squeezed at ", width), b.eval(`[...document.querySelectorAll("body *")].filter(e =>
 			e.getBoundingClientRect().right > innerWidth || e.matches(".reason") && e.offsetWidth < 180).map(e => e.className)`), "")

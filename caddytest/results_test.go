@@ -117,6 +117,7 @@ func TestCanaryThatFailsIsFailingAndDeadUpstreamsStaySo(t *testing.T) {
 	equal(t, "states", c.state(stable).State+", "+c.state(canary).State+", "+c.state(canary).Reason, "healthy, failing, status 500")
 	equal(t, "the pool is failing", c.pools()[0].Failing, false)
 	contains(t, c.succeeds("failures"), "destination_not_found", "With failover invalid")
+	equal(t, "a hint that would not help the canary's share", strings.Contains(c.succeeds("failures"), "retry_on"), false)
 
 	c.reload("resilient_proxy %s %s {\nhold off\n}", stable, canary)
 	stable.stop()
@@ -186,7 +187,8 @@ func TestResultIsWhatTheClientGot(t *testing.T) {
 	c.socket()
 	c.awaitResults(1, 0, 0, 0)
 	c.get("/page").expect(t, 200)
-	c.do("POST", "/large", "too large").expect(t, 413)
+	_, in := c.dial("POST /large HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nab\r\n0\r\n\r\n")
+	readReply(in).expect(t, 413)
 	c.get("/error").expect(t, 404)
 	c.awaitResults(4, 0, 0, 0)
 	c.get("/").expect(t, 500)

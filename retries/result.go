@@ -73,7 +73,7 @@ func (r *Run) Hint(failure *outcome.Error) string {
 		return r.Pool.Hint(r.stopped == string(outcome.DestinationNotFound))
 	case r.stopped == string(outcome.ConnectionLimit) && r.Pool.Overload == nil && p.TryDuration == 0:
 		return "With lb_try_duration or adaptive_limit, it would have waited for a place."
-	case r.stopped == "" && answered && !a.cut && a.Lease.HasOthers && r.consents(a) && r.verdictOf(a) == noRetry:
+	case r.stopped == "" && answered && !a.cut && a.Lease.HasAlternative() && r.consents(a) && r.verdictOf(a) == noRetry:
 		return "Add " + a.Outcome() + " to retry_on to have another upstream try it."
 	}
 	return hints[r.stopped]

@@ -44,6 +44,17 @@ type Lease struct {
 // Backend is the name of its upstream's.
 func (l *Lease) Backend() string { return l.set.backend.Name }
 
+// HasAlternative reports whether a retry could go to another upstream, as the config stands.
+func (l *Lease) HasAlternative() bool {
+	p := l.pool
+	p.Hosts.Lock()
+	defer p.Hosts.Unlock()
+	if len(p.priorities[l.level]) > 1 {
+		return len(l.set.Serving) > 1 || p.Failover.Unavailable
+	}
+	return len(l.set.Serving) > 1 || l.level < len(p.priorities)-1
+}
+
 // Figures are an upstream's when it was chosen, for stock's placeholders.
 type Figures struct{ Requests, MaxRequests, Fails int }
 

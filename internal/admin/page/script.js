@@ -9,6 +9,7 @@ const sum = list => list.reduce((a, b) => a + b, 0);
 const words = state => state.replaceAll("_", " ");
 const count = (n, noun) => `${n.toLocaleString()} ${noun}${n === 1 ? "" : "s"}`;
 const round = n => n >= 100 ? Math.round(n).toLocaleString() : String(+n.toPrecision(2));
+const brief = n => n.toLocaleString(undefined, {notation: n < 1e5 ? "standard" : "compact"});
 const joined = (...parts) => parts.filter(Boolean).join(" · ");
 const counts = byName => Object.entries(byName).map(([name, n]) => `${n.toLocaleString()} ${words(name)}`).join(", ");
 const upstreamsOf = pool => pool.backends.flatMap(b => b.upstreams);
@@ -84,7 +85,7 @@ function upstreamRow(u) {
 	return h("tr", {key: u.address}, h("td", "address", u.address), h("td", {}, badge(u.state, words(u.state))), h("td", "reason", why(u)),
 		h("td", {"data-label": "since"}, moment(u.since), h("span", "faint", " " + duration(now - Date.parse(u.since)))),
 		h("td", {"data-label": "in flight"}, load), h("td", {"data-label": "streams"}, u.streams),
-		trend(perSecond(r.attempts), "calm", rate(r.attempts)), trend(perSecond(r.failures), "bad", sum(r.failures).toLocaleString()),
+		trend(perSecond(r.attempts), "calm", rate(r.attempts)), trend(perSecond(r.failures), "bad", brief(sum(r.failures))),
 		trend(padded(r.latency_us), "warn", mean(r.latency_us, r.responses)));
 }
 
@@ -108,7 +109,7 @@ function poolCard(pool, filter) {
 	const all = upstreamsOf(pool), r = pool.results.recent, failed = sum(r.failed), s = pool.switch;
 	const ended = r.served.map((n, i) => n + r.rescued[i] + r.failed[i] + r.left[i]);
 	const panel = (label, caption, values, className) => h("div", {}, h("b", {}, label), h("span", "faint", " " + caption), chart(values, className));
-	const result = (name, className) => panel(sum(r[name]).toLocaleString(), name, perSecond(r[name]), className);
+	const result = (name, className) => panel(brief(sum(r[name])), name, perSecond(r[name]), className);
 	const failsNow = sum(r.failed.slice(-3)) > 0;
 	const [className, state] = !pool.ready ? ["bad", "cannot serve"] : pool.failing ? ["bad", "failing"] : failsNow ? ["bad", "failing some requests"] : ["healthy", "serving"];
 	const headings = ["Upstream", "State", "Why", "Since", "In flight", "Streams", "Attempts", "Failures", "Latency"];
@@ -140,8 +141,8 @@ function newFilter(text) {
 function render() {
 	const worst = new Map(); // an address counts once, however many pools have it
 	for (const u of pools.flatMap(upstreamsOf)) worst.set(u.address, Math.min(worst.get(u.address) ?? Infinity, WORST_FIRST.indexOf(u.state)));
-	const ranks = [...worst.values()], failingPools = pools.filter(pool => pool.trouble >= 32).length;
-	patch($("summary"), h("span", "faint", count(pools.length, "pool")), failingPools > 0 && badge("bad", `${failingPools.toLocaleString()} failing clients`),
+	const ranks = [...worst.values()], failingPools = pools.filter(pool => sum(pool.results.recent.failed) > 0).length;
+	patch($("summary"), h("span", "faint", count(pools.length, "pool")), failingPools > 0 && badge("bad", `${failingPools.toLocaleString()} with failed requests`),
 		...WORST_FIRST.map((state, rank) => ranks.includes(rank) && badge(state, `${ranks.filter(r => r === rank).length.toLocaleString()} ${words(state)}`)));
 	const faults = ranks.filter(rank => rank < FAULTS.length).length;
 	document.title = (faults ? `(${faults}) ` : "") + "resilient_proxy";
