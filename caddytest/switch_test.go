@@ -295,3 +295,15 @@ func TestSwitchOutlivesItsCommandAndAReloadButNotNewWeights(t *testing.T) {
 	c.reload(blueGreen, blue, green, "")
 	c.serves("blue")
 }
+
+func TestRequestsHeldForADrainedBackendOutlastAReload(t *testing.T) {
+	t.Parallel()
+	a := newUpstream(t, "A")
+	c := startCaddy(t, "resilient_proxy %s {\nhold 1m\n}", a)
+	c.succeeds("drain --backend default --pool " + a.address)
+	served := c.holds(2)
+	c.reload("resilient_proxy %s {\nhold 2m\n}", a)
+	equal(t, "requests at A", a.count(), 0)
+	c.succeeds("resume --backend default --pool " + a.address)
+	served("A")
+}

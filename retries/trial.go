@@ -43,6 +43,8 @@ func (r *Run) noteTrial() {
 	if first.Lease == nil || first.Lease.Trial == nil || !first.reported || first.Err != nil && first.Err.Stale {
 		return
 	}
+	trial := first.Lease.Trial
+	first.Lease.Trial = nil // the run can be closed twice
 	result := rollout.Result{New: first.Lease.OnTrial, Failed: first.failed(), Route: r.selection.Route()}
 	if first.Err == nil || first.Err.Class == outcome.Canceled || first.Err.Class == outcome.Overtaken || first.Err.Class == outcome.Deadline {
 		result.Took = first.waited
@@ -53,5 +55,5 @@ func (r *Run) noteTrial() {
 			return
 		}
 	}
-	first.Lease.Trial.Note(result, time.Now())
+	trial.Note(result, time.Now())
 }

@@ -152,6 +152,7 @@ func (p *Pool) Close(closing *sync.WaitGroup) (succeeded bool) {
 	p.shared.pools--
 	mine := slices.Collect(p.listed)
 	for _, b := range p.backends {
+		b.source.DrainedAt = time.Time{} // no resume will reach it. Its hosts stay drained until one does
 		for _, set := range b.sets {
 			set.Drop()
 		}

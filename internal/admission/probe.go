@@ -11,8 +11,8 @@ const (
 	targetShare = 0.4
 	minTarget   = 50 * time.Millisecond
 
-	// No later probe cuts the limit to less than the first share. A routine one cuts it to the second, a little under the workers.
-	deepestProbe, routineProbe = 0.5, 0.65
+	// No later probe cuts the limit to less than the first share, nor a routine one to less than the second. A cut to over the third would not show.
+	deepestProbe, routineProbe, shallowestProbe = 0.5, 0.65, 0.8
 	// Routine probes are at least this far apart, and this many answers' time.
 	minProbeInterval = 4 * time.Second
 	probeAnswers     = 32
@@ -22,6 +22,12 @@ const (
 func (l *Limit) probe(share float64, now time.Time) {
 	l.before, l.freedAtProbe = measurement{l.size, l.latency}, l.freed
 	l.phase, l.size, l.measuredFrom, l.probedAt, l.metAt = probing, max(math.Floor(l.size*share), 1), l.sent, now, now
+}
+
+// shareAtWork is a little under the share of the limit that is not waiting in the upstream, by Little's law.
+// The ratio of latencies can understate it, since among many workers only the quickest answers are measured.
+func (l *Limit) shareAtWork(rate float64) float64 {
+	return min(0.9*(1-rate*float64(l.latency-l.floor.latency)/l.size), shallowestProbe)
 }
 
 // leastWorkers is how many requests the upstream has long been seen to have without a queue.
@@ -56,7 +62,7 @@ func (l *Limit) adjust(rate float64, now time.Time) {
 		l.probe(routineProbe, now)
 	case l.metAt.Before(l.round.first.at): // the load sets the pace, so there is nothing to learn
 	case wait > 2*target, wait > target/2 && l.probeIsDue(now):
-		l.probe(routineProbe, now)
+		l.probe(max(l.shareAtWork(rate), routineProbe), now)
 	default:
 		l.size, l.measuredFrom = l.ceiling.bound(min(max(size, l.floor.size), 2*l.size), measurement{l.size, l.latency}), l.sent
 	}
@@ -80,7 +86,7 @@ func (l *Limit) endProbe(rate float64, now time.Time) {
 		l.cap(capGrowth*l.before.size, now)
 	case helped && l.size > l.leastWorkers() && l.latency > l.floor.latency+targetWait(l.floor.latency)/3:
 		l.proven = true
-		l.probe(max(float64(l.floor.latency)/float64(l.latency), deepestProbe), now)
+		l.probe(max(l.shareAtWork(rate), float64(l.floor.latency)/float64(l.latency), deepestProbe), now)
 	default:
 		l.phase, l.proven, l.floor, l.climbing, l.measuredFrom = steady, true, measurement{l.size, l.latency}, true, l.sent
 		if !helped { // so it had no queue before the cut either

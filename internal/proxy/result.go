@@ -29,7 +29,7 @@ type ending struct {
 // answer notes the start of the client's response.
 func (x *exchange) answer(status int) {
 	x.ending.status = status
-	x.ending.answeredAt, _ = x.final.Ended()
+	x.ending.answeredAt, _ = x.run.Last().Ended() // which may be after the one whose response was kept
 }
 
 func (x *exchange) result() (_ stats.Result, problem string) {
