@@ -83,7 +83,16 @@ func TestDrainsAndSwitchesSurviveAKill(t *testing.T) {
 	c := startCaddy(t, "resilient_proxy /other %s %s {\nlb_policy first\n}\n"+blueGreen, spare, blue, blue, green.address+" "+spare.address, "")
 	c.succeeds("drain " + spare.address)
 	c.succeeds("switch shop green")
-	c = c.restart()
+	c.kill()
+	first := later(func() (r reply) {
+		for deadline := time.Now().Add(patience); r.status == 0 && time.Now().Before(deadline); {
+			r = c.get("/")
+		}
+		return r
+	})
+	restarted := c.restart()
+	receive(t, first).expect(t, 200, "B")
+	c = restarted
 	c.serves("B")
 	c.get("/other").expect(t, 200, "A")
 	c.awaitLog("a saved drain applies")

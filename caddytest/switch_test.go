@@ -169,7 +169,13 @@ func TestBadBuildIsRolledBack(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			c, _, green := startBlueGreen(t, "health_uri /health\nretry_budget 0 0\nretry_on 503")
-			green.does(fault)
+			var postsAtGreen atomic.Int64
+			green.does(func(w http.ResponseWriter, r *http.Request) {
+				if r.Method == http.MethodPost {
+					postsAtGreen.Add(1)
+				}
+				fault(w, r)
+			})
 			gets, posts := c.steadily(func() {
 				contains(t, c.exits(1, "switch shop green --over 20s"), "rolled back", "green failed")
 			})
@@ -177,6 +183,7 @@ func TestBadBuildIsRolledBack(t *testing.T) {
 				equal(t, "GETs that failed", gets, 0)
 			}
 			between(t, "POSTs that failed", posts, 0, 9)
+			equal(t, "POSTs that were repeated", int(postsAtGreen.Load())-posts, 0)
 			c.serves("blue")
 			c.awaitLog("rolled_back")
 		})
@@ -231,6 +238,24 @@ func TestFaultThatBothHaveIsNoReasonToRollBack(t *testing.T) {
 		c.tally(5, "X-User: someone else")
 	}
 	receive(t, switching).expect(t, 200, `"state":"switched"`)
+}
+
+func TestSwitchDoesNotFinishWhileItsBackendIsSuspect(t *testing.T) {
+	t.Parallel()
+	const over = 12 * time.Second
+	c, _, green := startBlueGreen(t, "")
+	switching := later(func() reply { return c.api("POST", "/pools/shop/switch?backend=green&over="+over.String()) })
+	c.awaitSwitch("switching")
+	began := time.Now()
+	c.tally(20) // so that one request cannot make its share look large
+	green.does(answers(500, ""))
+	for c.post().status == 200 && time.Since(began) < over {
+		equal(t, "its state", c.pools()[0].Switch.State, "switching")
+	}
+	eventually(t, "its time is up", func() bool { return time.Since(began) > over+time.Second/2 })
+	equal(t, "its state", c.pools()[0].Switch.State, "switching")
+	c.tally(100)
+	receive(t, switching).expect(t, 409, "rolled back")
 }
 
 func TestSwitchWithNoTrafficFinishesAndSaysSo(t *testing.T) {

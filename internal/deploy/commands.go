@@ -94,8 +94,8 @@ func (m *Manager) Switch(t Target, layout string, over time.Duration, check Comm
 		e.State = hosts.Switched
 	}
 	own, _ := m.own.entries()
-	for _, earlier := range own { // in case it is from before the fleet
-		if earlier.Kind == switchKind && earlier.Pool == t.Pool && earlier.Layout == layout {
+	for _, earlier := range own { // the fleet's record lacks one from before this instance joined
+		if check.fleet != nil && earlier.Kind == switchKind && earlier.Pool == t.Pool && earlier.Layout == layout {
 			e.From = earlier.serving()
 		}
 	}

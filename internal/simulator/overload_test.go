@@ -182,7 +182,7 @@ func TestLimitFollowsTheAppThroughALongOverload(t *testing.T) {
 // In this one, a probe begins as a burst ends, and would take the next burst's first answers for its own success.
 func TestProbeEndsWithItsBurst(t *testing.T) {
 	l := mock.HarmlessLoads[slices.IndexFunc(mock.HarmlessLoads, func(l mock.Load) bool { return l.Bursts })]
-	d := drawLoad(l, 5, time.Minute)
+	d := drawLoad(l, 31, time.Minute)
 	if stock, ours := score(l, simulate(t, d, true, 0)), score(l, simulate(t, d, false, 0)); ours.P99 > stock.P99*11/10 {
 		t.Errorf("the p99 is %v, against stock's %v", ours.P99, stock.P99)
 	}
