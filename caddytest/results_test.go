@@ -38,11 +38,11 @@ func (c *instance) awaitResults(want ...int) {
 }
 
 // givesUp makes n requests at once, whose clients leave after a while.
-func (c *instance) givesUp(n int, method, path string, after time.Duration) {
+func (c *instance) givesUp(n int, path string, after time.Duration) {
 	atOnce(n, func() reply {
 		ctx, cancel := context.WithTimeout(c.t.Context(), after)
 		defer cancel()
-		return c.send(must(http.NewRequestWithContext(ctx, method, c.url(path), nil)))
+		return c.send(must(http.NewRequestWithContext(ctx, http.MethodGet, c.url(path), nil)))
 	})
 }
 
@@ -56,7 +56,7 @@ func TestFrozenUpstreamIsFailingAndItsClientsHaveFailed(t *testing.T) {
 				c := startCaddy(t, "resilient_proxy %s {\n%s\n}", a, options)
 				c.tally(history)
 				a.does(hangs)
-				c.givesUp(12, "GET", "/", 3*time.Second)
+				c.givesUp(12, "/", 3*time.Second)
 				c.awaitResults(history, 0, 12, 0)
 				equal(t, "state", c.state(a).State+", "+c.state(a).Reason, "failing, not answering")
 				equal(t, "the pool is failing", c.pools()[0].Failing, true)
@@ -81,10 +81,10 @@ func TestClientsThatLeaveASoundUpstreamHaveNotFailed(t *testing.T) {
 	})
 	c := startCaddy(t, "resilient_proxy %s", a)
 	atOnce(3, func() reply { return c.get("/slow") })
-	c.givesUp(6, "GET", "/slow", 1200*time.Millisecond)
-	c.givesUp(6, "GET", "/events", 2*time.Second)
-	served := underLoad(t, func(int) reply { return c.get("/") }, func() { c.givesUp(6, "GET", "/poll", 3*time.Second) }) - 4
-	c.givesUp(6, "GET", "/poll", 2*time.Second) // now known to be a long poll, and with no other traffic
+	c.givesUp(6, "/slow", 1200*time.Millisecond)
+	c.givesUp(6, "/events", 2*time.Second)
+	served := underLoad(t, func(int) reply { return c.get("/") }, func() { c.givesUp(6, "/poll", 3*time.Second) }) - 4
+	c.givesUp(6, "/poll", 2*time.Second) // now known to be a long poll, and with no other traffic
 	conn, _ := c.dial("POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 100\r\n\r\nhalf")
 	eventually(t, "A has the upload", func() bool { return c.state(a).InFlight == 1 })
 	check(conn.Close())
@@ -166,7 +166,7 @@ func TestRescuesAreCountedByTheirMeans(t *testing.T) {
 
 	c.succeeds("drain " + a.address)
 	equal(t, "its reason", c.state(a).Reason, "drain requested, and it fails its check: http: status 500")
-	c.givesUp(1, "GET", "/", time.Second)
+	c.givesUp(1, "/", time.Second)
 	c.awaitResults(1, 4, 1, 0)
 }
 
