@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"fmt"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -177,4 +178,30 @@ func TestMistakesInTheGlobalOptionAreNamed(t *testing.T) {
 		_, err := adapt("{\nresilient_proxy " + option + "\n}")
 		contains(t, fmt.Sprint(err), "fleet", "expected", "Caddyfile:")
 	}
+}
+
+func TestInstanceThatIsKilledHoldingTheLockDoesNotStopTheFleet(t *testing.T) {
+	t.Parallel()
+	storage := t.TempDir()
+	fleet := startFleet(t, "faulty "+storage, "resilient_proxy 127.0.0.1:1-3")
+	fleet[0].api("POST", "/drain?upstream=127.0.0.1:1").expect(t, 200) // so it has lately held a lock
+	setFault(storage, "slow to write")
+	go fleet[1].fetch("POST", "http://"+fleet[1].admin+"/resilient_proxy/drain?upstream=127.0.0.1:2", "")
+	eventually(t, "it has the lock", func() bool { return len(must(filepath.Glob(storage+"/locks/resilient_proxy*"))) > 0 })
+	fleet[1].kill()
+	setFault(storage, "")
+	fleet[0].succeeds("drain 127.0.0.1:3 --wait 45s")
+	equal(t, "state", fleet[2].pools()[0].upstream("127.0.0.1:3").State, "drained")
+}
+
+func TestFleetsRecordIsPutBackIfItGoes(t *testing.T) {
+	t.Parallel()
+	storage := t.TempDir()
+	fleet, record := startFleet(t, "file_system "+storage, "resilient_proxy 127.0.0.1:1"), storage+"/resilient_proxy/fleets/web/record.json"
+	fleet[0].succeeds("drain 127.0.0.1:1")
+	check(os.Remove(record))
+	eventually(t, "it is back", func() bool {
+		saved, _ := os.ReadFile(record)
+		return bytes.Contains(saved, []byte("127.0.0.1:1"))
+	})
 }

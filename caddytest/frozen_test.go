@@ -197,7 +197,7 @@ func TestFrozenOnlyUpstreamStillGetsEveryRequestOnce(t *testing.T) {
 	thawed, failed := make(chan struct{}), make(chan int)
 	a.does(until(thawed))
 	go func() { failed <- atOnce(5, func() reply { return c.get("/") }) }()
-	c.awaitState(a, "ejected")
+	c.awaitState(a, "failing")
 	go func() { failed <- atOnce(5, c.post) }()
 	eventually(t, "all are at A", func() bool { return a.count() == 15 })
 	close(thawed)

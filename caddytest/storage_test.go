@@ -38,7 +38,7 @@ func (s *faultyStorage) CertMagicStorage() (certmagic.Storage, error) { return s
 func (s *faultyStorage) fault(key string, writes bool) error {
 	for strings.HasPrefix(key, "resilient_proxy") {
 		switch fault, _ := os.ReadFile(filepath.Join(s.Path, "fault")); {
-		case string(fault) == "slow": // and deaf to its context, as a network file system is
+		case string(fault) == "slow", string(fault) == "slow to write" && writes: // and deaf to its context, as a network file system is
 			time.Sleep(10 * time.Millisecond)
 		case string(fault) == "down", string(fault) == "read-only" && writes:
 			return errors.New("it is " + string(fault))

@@ -153,7 +153,9 @@ func checkAgainstModel(t *testing.T, seed uint64) {
 		case "failed":
 			p.Hosts.Apply(hosts.Liveness, "test", hosts.Result{Host: h, Failure: "test"})
 		case "drained":
+			p.Hosts.Lock()
 			h.Override(true, false, now)
+			p.Hosts.Unlock()
 		case "full":
 			h.Load = 1
 		case "failedMe":

@@ -1,7 +1,9 @@
 package deploy
 
 import (
+	"bytes"
 	"context"
+	"crypto/sha256"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -98,13 +100,19 @@ func (s *store) log(what string, err error) {
 	}
 }
 
-// read gives the last known record in place of one that is missing or damaged.
-func (s *store) read(ctx context.Context, storage certmagic.Storage, known record) (record, error) {
+// load returns nil if there is no record.
+func (s *store) load(ctx context.Context, storage certmagic.Storage) ([]byte, error) {
 	encoded, err := storage.Load(ctx, s.key(false))
 	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	return append([]byte{}, encoded...), err
+}
+
+// decode gives the last known record in place of one that is missing or damaged.
+func (s *store) decode(encoded []byte, known record) (record, error) {
+	if encoded == nil {
 		return known, nil
-	} else if err != nil {
-		return known, err
 	}
 	stored, err := decodeRecord(encoded)
 	if errors.Is(err, errNewerFormat) {
@@ -117,17 +125,44 @@ func (s *store) read(ctx context.Context, storage certmagic.Storage, known recor
 	return stored, nil
 }
 
+// lock returns the fleet's record, which no other instance will change until unlock.
+//
+// The lock is named after the content that it guards. In file storage, a process goes on
+// refreshing a name that it has lately held, so a killed instance's lock of that name would never expire.
+func (s *store) lock(ctx context.Context, storage certmagic.Storage) (encoded []byte, unlock func(), err error) {
+	encoded, err = s.load(ctx, storage)
+	for err == nil {
+		before, name := encoded, fmt.Sprintf("resilient_proxy_%s_%.8x", s.fleet, sha256.Sum256(encoded))
+		if err = storage.Lock(ctx, name); err != nil {
+			break
+		}
+		unlock = func() { _ = storage.Unlock(context.WithoutCancel(ctx), name) } // one that is left expires
+		if encoded, err = s.load(ctx, storage); err == nil && bytes.Equal(encoded, before) {
+			return encoded, unlock, nil
+		}
+		unlock()
+	}
+	return nil, nil, err
+}
+
 // refresh takes in the stored record.
 func (s *store) refresh(ctx context.Context) error {
 	return s.use(ctx, "load drains and switches", func(ctx context.Context, storage certmagic.Storage) error {
 		s.mu.Lock()
 		known := s.saved
 		s.mu.Unlock()
-		stored, err := s.read(ctx, storage, known)
+		encoded, err := s.load(ctx, storage)
+		if err != nil {
+			return err
+		}
+		stored, err := s.decode(encoded, known)
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		if err == nil && s.saved.Revision == known.Revision { // or a save has overtaken it
 			s.take(stored)
+		}
+		if encoded == nil {
+			s.saveAgain()
 		}
 		return err
 	})
@@ -150,20 +185,19 @@ func edited(entries []Entry, edits ...edit) []Entry {
 
 // save makes the pending edits on the stored record. In a fleet it does so under the storage's lock.
 func (s *store) save(ctx context.Context, storage certmagic.Storage) (err error) {
+	var stored []byte // an instance's own record has no other writer
 	if s.fleet != "" {
-		lock := "resilient_proxy_" + s.fleet
-		if err := storage.Lock(ctx, lock); err != nil {
+		var unlock func()
+		if stored, unlock, err = s.lock(ctx, storage); err != nil {
 			return err
 		}
-		defer func() { _ = storage.Unlock(context.WithoutCancel(ctx), lock) }() // one that is left expires
+		defer unlock()
 	}
 	s.mu.Lock()
 	next, edits := s.saved, s.pending
 	s.mu.Unlock()
-	if s.fleet != "" {
-		if next, err = s.read(ctx, storage, next); err != nil {
-			return err
-		}
+	if next, err = s.decode(stored, next); err != nil {
+		return err
 	}
 	next = record{formatVersion, max(next.Revision+1, time.Now().UnixMilli()), edited(next.Entries, edits...)}
 	encoded, _ := json.MarshalIndent(next, "", "\t") // plain data
@@ -250,10 +284,16 @@ func notify(wake chan<- struct{}) {
 func (s *store) setStorage(storage certmagic.Storage) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.stop != nil && s.saved.Revision > 0 {
+	s.storage = storage
+	if s.stop != nil && s.fleet == "" { // a fleet's is found to be missing
+		s.saveAgain()
+	}
+}
+
+func (s *store) saveAgain() {
+	if s.saved.Revision > 0 && len(s.pending) == 0 {
 		s.queue(func(entries []Entry) []Entry { return entries })
 	}
-	s.storage = storage
 }
 
 func (s *store) entries() (entries []Entry, revision int64) {
