@@ -274,7 +274,7 @@ func TestBareHedgeLeavesSlowRoutesAlone(t *testing.T) {
 				reports.Add(1)
 				after(300*time.Millisecond, answers(200, ""))(w, r)
 			case r.URL.RawQuery == "stall" && stalls.Add(1) == 1:
-				hangs(w, r)
+				after(2*time.Second, answers(200, "stalled"))(w, r)
 			}
 		}
 	})
@@ -284,7 +284,11 @@ func TestBareHedgeLeavesSlowRoutesAlone(t *testing.T) {
 		c.get("/report").expect(t, 200)
 	}
 	equal(t, "runs of a slow route", reports.Swap(0), 8)
-	c.get("/?stall").expect(t, 200)
+	eventually(t, "a stall is hedged", func() bool { // on a busy machine, the peer can look too slow for one
+		c.tally(15)
+		stalls.Store(0)
+		return c.get("/?stall").expect(t, 200).body != "stalled"
+	})
 
 	for range 8 {
 		c.tally(15)

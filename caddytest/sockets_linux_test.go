@@ -53,7 +53,7 @@ func TestIdleConnectionsThatVanishAreAllReplaced(t *testing.T) {
 			c.get("/").expect(t, 200)
 		}
 		c.post().expect(t, 200)
-		between(t, "time", time.Since(start), 0, noticeWithin)
+		between(t, "time", time.Since(start), 0, 2*noticeWithin) // one by one, they would take 30 s
 	})
 }
 

@@ -113,8 +113,8 @@ func (x *exchange) close() {
 	x.placeholders.End()
 	switch {
 	case x.body == nil:
-	case x.final == nil: // the error routes may still want the body
-		x.body.Release(0)
+	case x.final == nil && x.in.Context().Err() == nil: // the error routes may still want the body
+		x.body.Release(stalledUpload)
 	case x.body.Release(stalledUpload):
 		// A handler must not leave a read behind.
 		if control := http.NewResponseController(x.w); control.SetReadDeadline(time.Now()) == nil {
