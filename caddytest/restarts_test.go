@@ -301,8 +301,9 @@ func TestOnlySafeRequestsThatWereAtTheUpstreamAreRepeatedOnItsReturn(t *testing.
 	})
 }
 
+// It runs by itself, since beside other tests the forwarder can take longer to hang up than the proxy waits for that.
 func TestRestartBehindAPortForwarderLosesOnlyTheFirstPOST(t *testing.T) {
-	forEach(t, transports, func(t *testing.T, tr transport) {
+	forAll(t, transports, func(t *testing.T, tr transport) {
 		for _, option := range []string{"", "lb_try_duration 15s"} {
 			a, published := tr.upstream(t, "A"), mock.FreeAddress()
 			defer must(mock.Forwarder(published, a.address)).Close()
