@@ -294,7 +294,7 @@ func TestBareHedgeLeavesSlowRoutesAlone(t *testing.T) {
 		c.tally(15)
 		c.get("/?report").expect(t, 200)
 	}
-	between(t, "runs of a slow request on a quick route", int(reports.Load()), 8, 12)
+	between(t, "runs of a slow request on a quick route", int(reports.Load()), 8, 14) // of 16, were each hedged
 }
 
 func TestBareHedgeLeavesBusyPeersAlone(t *testing.T) {

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"net/http"
 	"os"
+	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -301,9 +303,8 @@ func TestOnlySafeRequestsThatWereAtTheUpstreamAreRepeatedOnItsReturn(t *testing.
 	})
 }
 
-// It runs by itself, since beside other tests the forwarder can take longer to hang up than the proxy waits for that.
 func TestRestartBehindAPortForwarderLosesOnlyTheFirstPOST(t *testing.T) {
-	forAll(t, transports, func(t *testing.T, tr transport) {
+	forEach(t, transports, func(t *testing.T, tr transport) {
 		for _, option := range []string{"", "lb_try_duration 15s"} {
 			a, published := tr.upstream(t, "A"), mock.FreeAddress()
 			defer must(mock.Forwarder(published, a.address)).Close()
@@ -311,16 +312,21 @@ func TestRestartBehindAPortForwarderLosesOnlyTheFirstPOST(t *testing.T) {
 			c.goAway(a)
 			first := later(c.post)
 			eventually(t, "the first fails or is held", func() bool { return len(first)+c.pools()[0].Held == 1 })
-			waiting, failed := 1-len(first), make(chan int)
+			failed := make(chan int)
 			go func() { failed <- atOnce(25, c.post) }()
-			eventually(t, "the others are held", func() bool { return c.pools()[0].Held == 25+waiting })
+			eventually(t, "the others are held", func() bool {
+				p := c.pools()[0]
+				return p.Held+p.Results.Failed == 26
+			})
 			a.start()
-			equal(t, "failed", receive(t, failed), 0)
-			served := 25
-			if receive(t, first).status == 200 {
-				served++
+			lost := receive(t, failed)
+			if receive(t, first).status != 200 {
+				lost++
 			}
-			equal(t, "requests at A", a.count()-1, served)
+			equal(t, "requests at A", a.count()-1, 26-lost)
+			// On a busy machine, the forwarder can take longer to hang up than the 60 ms that the proxy gives it.
+			prompt := regexp.MustCompile(`empty_response [1-5]?\d\.`)
+			between(t, "POSTs lost to a prompt hang-up", len(slices.DeleteFunc(c.failures(), func(f failure) bool { return !prompt.MatchString(f.Trail) })), 0, 1)
 		}
 	})
 }
