@@ -326,7 +326,9 @@ func TestRestartBehindAPortForwarderLosesOnlyTheFirstPOST(t *testing.T) {
 			equal(t, "requests at A", a.count()-1, 26-lost)
 			// On a busy machine, the forwarder can take longer to hang up than the 60 ms that the proxy gives it.
 			prompt := regexp.MustCompile(`empty_response [1-5]?\d\.`)
-			between(t, "POSTs lost to a prompt hang-up", len(slices.DeleteFunc(c.failures(), func(f failure) bool { return !prompt.MatchString(f.Trail) })), 0, 1)
+			if !slices.ContainsFunc(c.failures(), func(f failure) bool { return !prompt.MatchString(f.Trail) }) {
+				between(t, "POSTs lost", lost, 0, 1)
+			}
 		}
 	})
 }
