@@ -11,13 +11,10 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/admin"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/proxy"
 )
 
-const (
-	maxSites = 20 // that a pool shows
-	// Named routes can invoke each other in a circle.
-	maxRouteDepth = 32
-)
+const maxSites = 20 // that a pool shows
 
 // siteFinder walks the routes, to say where each pool is used.
 type siteFinder struct {
@@ -58,12 +55,9 @@ func (f *siteFinder) walk(routes caddyhttp.RouteList, outer place) {
 				responses = h.HandleResponse
 			case *reverseproxy.Handler:
 				responses = h.HandleResponse
-			case *caddyhttp.Subroute:
-				f.walk(h.Routes, at)
-			case *caddyhttp.Invoke:
-				if named := f.server.NamedRoutes[h.Name]; named != nil && at.depth < maxRouteDepth {
-					f.walk(caddyhttp.RouteList{*named}, at)
-				}
+			}
+			if at.depth < proxy.MaxRouteDepth {
+				f.walk(proxy.InnerRoutes(handler, f.server), at)
 			}
 			for _, response := range responses {
 				f.walk(response.Routes, at)

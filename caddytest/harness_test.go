@@ -80,6 +80,7 @@ type instance struct {
 	home, config   string // its data directory, and its Caddyfile
 	env            []string
 	kill           func()
+	exited         <-chan struct{}
 	globals, sites string // more global options, and more sites
 	client         *http.Client
 	cmd            *exec.Cmd
@@ -132,6 +133,7 @@ func (c *instance) run(caddyfile string) *instance {
 	c.cmd.Stdout, c.cmd.Stderr = &c.log, &c.log
 	check(c.cmd.Start())
 	exited := make(chan struct{})
+	c.exited = exited
 	go func() {
 		_ = c.cmd.Wait()
 		close(exited)

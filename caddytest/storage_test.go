@@ -222,3 +222,19 @@ func TestVersion1RecordOpens(t *testing.T) {
 		return strings.Contains(c.api("POST", "/drain?upstream=127.0.0.1:2&wait=1s").body, "web-2 (pid 7) does not have the command")
 	})
 }
+
+func TestDrainsAndSwitchesSurviveAGracefulStop(t *testing.T) {
+	t.Parallel()
+	for name, stop := range map[string]func(*instance){"SIGTERM": (*instance).terminate, "caddy stop": func(c *instance) { c.fetch("POST", "http://"+c.admin+"/stop", "") }} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			blue, green, spare := newUpstreams(t)
+			c := startCaddy(t, blueGreen, blue, spare.address+" "+green.address, "lb_policy first")
+			c.succeeds("drain " + spare.address)
+			c.succeeds("switch shop green")
+			stop(c)
+			receive(t, c.exited)
+			c.restart().serves("B")
+		})
+	}
+}

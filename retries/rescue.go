@@ -8,6 +8,7 @@ import (
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/conditions"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/lazy"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wake"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
 
@@ -51,10 +52,7 @@ func (r *Run) Stuck() bool {
 	if s.parallel == nil || s.parallel.rescued.Load() {
 		return false
 	}
-	select {
-	case s.parallel.stuck <- struct{}{}:
-	default:
-	}
+	wake.Up(s.parallel.stuck)
 	return true
 }
 

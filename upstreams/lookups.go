@@ -12,6 +12,7 @@ import (
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/members"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outage"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wake"
 )
 
 const (
@@ -49,7 +50,7 @@ func (p *Pool) rebuild(set *memberSet, snapshot hosts.Snapshot) {
 	if !p.overrides.equal(Overrides{}) {
 		p.overrideHosts(time.Now())
 		p.Hosts.Version++
-		signal(p.overrides.Rebuilt)
+		wake.Up(p.overrides.Rebuilt)
 	}
 	p.wakeChecks()
 }

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wake"
 )
 
 // Probed is the upstreams of a pool that have the same checks.
@@ -49,16 +50,9 @@ func (g *Probed) Wake(check hosts.Check) <-chan struct{} { return g.wake[check] 
 
 func (p *Pool) wakeChecks() {
 	for _, g := range p.probed {
-		for _, wake := range g.wake {
-			signal(wake)
+		for _, check := range g.wake {
+			wake.Up(check)
 		}
-	}
-}
-
-func signal(wake chan<- struct{}) {
-	select {
-	case wake <- struct{}{}:
-	default:
 	}
 }
 

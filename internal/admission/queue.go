@@ -7,6 +7,8 @@ import (
 	"context"
 	"sync"
 	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wake"
 )
 
 // MaxWaiters is how many requests may wait in one queue.
@@ -120,7 +122,7 @@ func (q *Queue) Wait(ctx context.Context, request Request, patience Patience, re
 		victim := q.victim(w)
 		victim.refused = true
 		q.remove(victim)
-		victim.signal()
+		wake.Up(victim.wake)
 	}
 	for w.place != nil && time.Now().Before(w.deadline()) {
 		sleep := time.Until(w.deadline())
@@ -182,18 +184,18 @@ func (q *Queue) update(w *waiter, reason Reason, now time.Time) {
 	switch was := w.reason; {
 	case w.place == nil: // it was refused while it polled
 	case reason == AskPlugin:
-		w.signal()
+		wake.Up(w.wake)
 	case !w.Waits(reason, now):
 		if was == Full && reason == Admitted {
 			q.growth--
 		}
 		q.remove(w)
-		w.signal()
+		wake.Up(w.wake)
 	case reason == Full && was == Full:
 		q.enterLane(w, w.share == nil)
 	case reason != was:
 		if !w.polling && (reason == Restarting || reason == Starting || reason == Full || was == Full) {
-			w.signal() // for its new time to poll
+			wake.Up(w.wake) // for its new time to poll
 		}
 		if reason == Full || was == Full {
 			q.remove(w)
@@ -203,13 +205,6 @@ func (q *Queue) update(w *waiter, reason Reason, now time.Time) {
 			q.counts[reason]++
 			w.reason = reason
 		}
-	}
-}
-
-func (w *waiter) signal() {
-	select {
-	case w.wake <- struct{}{}:
-	default:
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wake"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
 
@@ -29,7 +30,7 @@ func (m *Manager) beginCheck(e Entry) {
 	ctx, cancel := context.WithDeadline(context.Background(), e.Until.Add(clockSkew))
 	c := &check{report{Failure: "its checks have not finished"}, cancel}
 	m.checks[e.ID] = c
-	notify(m.wake)
+	wake.Up(m.wake)
 	go func() {
 		for ctx.Err() == nil && !m.runCheck(ctx, e, c) {
 			sleep(ctx, checkInterval)

@@ -9,6 +9,7 @@ import (
 	"github.com/caddyserver/certmagic"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/rollout"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wake"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
 
@@ -147,7 +148,7 @@ func (c *Config) Activate(pools []Pool) {
 
 func (m *Manager) start(s *store) (ctx context.Context) {
 	ctx, s.stop = context.WithCancel(context.Background())
-	go s.run(ctx, func() { notify(m.wake) })
+	go s.run(ctx, func() { wake.Up(m.wake) })
 	return ctx
 }
 
@@ -167,7 +168,7 @@ func (m *Manager) Close(exiting bool) {
 		}
 		m.running.Wait()
 	})
-	for _, s := range stores {
+	for _, s := range stores { // if the storage has not answered
 		s.stop()
 	}
 }

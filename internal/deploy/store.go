@@ -22,6 +22,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wake"
 )
 
 const (
@@ -270,14 +271,7 @@ func (s *store) receipt() Receipt {
 
 func (s *store) queue(e edit) {
 	s.pending, s.failure = append(s.pending, e), nil
-	notify(s.wake)
-}
-
-func notify(wake chan<- struct{}) {
-	select {
-	case wake <- struct{}{}:
-	default:
-	}
+	wake.Up(s.wake)
 }
 
 // setStorage follows a reload, which may have moved it.

@@ -6,6 +6,7 @@ import (
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/rollout"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wake"
 )
 
 // A suspect backend stays at the last step for as long again as the switch, and at least this.
@@ -27,7 +28,7 @@ func (m *Manager) advanceTrial(f *fleet, e Entry, inherited bool, opened time.Ti
 	if trial == nil {
 		trial = &rollout.Trial{ID: e.ID, Backend: e.Backend, Start: e.At, Over: e.Over}
 		m.trials[e.ID] = trial
-		notify(m.wake)
+		wake.Up(m.wake)
 	}
 	verdict, figures := trial.Judge()
 	if f != nil {

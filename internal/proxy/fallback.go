@@ -8,8 +8,21 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 )
 
-// Named routes can invoke each other in a circle.
-const maxRouteDepth = 32
+// MaxRouteDepth bounds a walk of the routes, since named ones can invoke each other in a circle.
+const MaxRouteDepth = 32
+
+// InnerRoutes returns those that a subroute or an invoke leads to.
+func InnerRoutes(handler caddyhttp.MiddlewareHandler, server *caddyhttp.Server) caddyhttp.RouteList {
+	switch h := handler.(type) {
+	case *caddyhttp.Subroute:
+		return h.Routes
+	case *caddyhttp.Invoke:
+		if named := server.NamedRoutes[h.Name]; named != nil {
+			return caddyhttp.RouteList{*named}
+		}
+	}
+	return nil
+}
 
 // HasFallback implements retries.Sender.
 func (x *exchange) HasFallback() bool { return x.errorRoutesHave("reverse_proxy", "resilient_proxy") }
@@ -23,16 +36,9 @@ func (x *exchange) errorRoutesHave(handlers ...string) bool {
 	}
 	var search func(routes caddyhttp.RouteList, depth int) bool
 	search = func(routes caddyhttp.RouteList, depth int) bool {
-		return depth < maxRouteDepth && slices.ContainsFunc(routes, func(route caddyhttp.Route) bool {
+		return depth < MaxRouteDepth && slices.ContainsFunc(routes, func(route caddyhttp.Route) bool {
 			return allowsHost(route.MatcherSets, x.in) && slices.ContainsFunc(route.Handlers, func(handler caddyhttp.MiddlewareHandler) bool {
-				switch h := handler.(type) {
-				case *caddyhttp.Subroute:
-					return search(h.Routes, depth+1)
-				case *caddyhttp.Invoke:
-					named := server.NamedRoutes[h.Name]
-					return named != nil && search(caddyhttp.RouteList{*named}, depth+1)
-				}
-				return slices.Contains(handlers, caddy.GetModuleName(handler))
+				return search(InnerRoutes(handler, server), depth+1) || slices.Contains(handlers, caddy.GetModuleName(handler))
 			})
 		})
 	}
