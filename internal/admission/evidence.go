@@ -6,11 +6,11 @@ const (
 	// A step is a round whose quickest answer took this much longer than the last step's, with more requests behind it.
 	stepFactor = 1.3
 	// A slow round that takes this much longer than the one before is no step, but an upstream that has turned slower.
-	jumpFactor, slowRound = 4, 500 * time.Millisecond
+	jumpFactor, slowRound = 4, 250 * time.Millisecond
 	// Chance may make a step or two. A queue goes on making them.
 	suspectSteps, sureSteps = 2, 4
 	minBacklog              = 12
-	// Of the upstream's requests, a step needs the first share to be behind its answer. With the second it counts twice, since chance then plays little part.
+	// Of the upstream's requests, a step with no cap needs the first share to be behind its answer. With the second it counts twice, since chance then plays little part.
 	someInOrder, mostInOrder = 0.33, 0.7
 )
 
@@ -55,13 +55,15 @@ type rise struct {
 
 // add takes a round's quickest answer, and reports whether it is a step that leaves a queue suspected. Under a cap, requests cannot pile up.
 func (r *rise) add(a answer, capped bool) bool {
-	jumped, fell := a.took > max(jumpFactor*r.previous, slowRound) || r.previous == 0, a.took < r.base.took || float64(a.took)*stepFactor < float64(r.last.took)
+	jumped := a.took > max(jumpFactor*r.previous, slowRound) || r.previous == 0
+	// Under a cap, a dip that leaves answers far later than they were is chance.
+	fell := a.took < r.base.took || float64(a.took)*stepFactor < float64(r.last.took) && (!capped || a.took < jumpFactor*r.base.took)
 	r.previous = a.took
 	switch {
 	case jumped || fell:
 		r.base, r.last, r.steps = a, answer{}, 0
 		return false
-	case a.behind < minBacklog, a.queued() < someInOrder, !capped && a.behind <= r.last.behind,
+	case a.behind < minBacklog, !capped && (a.queued() < someInOrder || a.behind <= r.last.behind),
 		a.took < r.base.took+targetWait(r.base.took), float64(a.took) < stepFactor*float64(r.last.took):
 		return false
 	}

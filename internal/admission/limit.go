@@ -52,6 +52,7 @@ type Limit struct {
 	ceiling      ceiling
 	probedAt     time.Time
 	freedAtProbe uint64
+	rateBefore   float64 // at which places were freed, on the way down to the cut
 	metAt        time.Time
 	evidenceAt   time.Time
 }
@@ -102,6 +103,9 @@ func (l *Limit) Full() bool { return l.phase != unlimited && l.places >= l.Size(
 func (l *Limit) Take(now time.Time) Place {
 	l.sent++
 	l.places++
+	if l.phase == probing && l.sent == l.measuredFrom+1 { // the places have come down to the cut
+		l.rateBefore = float64(l.freed-min(l.freedAtProbe, l.freed)) / float64(max(now.Sub(l.probedAt), 1))
+	}
 	if l.Full() {
 		l.metAt = now
 	}
@@ -123,6 +127,7 @@ func (l *Limit) PlaceLasts() time.Duration { return max(time.Second, 4*l.latency
 // NoteGivenUp takes a request whose client left after far longer than its route takes.
 func (l *Limit) NoteGivenUp(now time.Time) {
 	l.givenUp, l.evidenceAt = l.givenUp+1, now
+	l.freedAtProbe++ // it is no part of rateBefore
 	enough := l.places / 2
 	if l.phase >= probing { // those from before the cut are to be expected
 		enough = 3 * l.Size()
@@ -181,16 +186,20 @@ func (l *Limit) weigh(now time.Time) {
 		l.usual.add(measurement{float64(l.places + 1), l.latency})
 		l.usualRounds++
 	}
+	quickest := l.round.quickest
+	if l.phase == capped { // where requests take turns on a core, the quickest is only the shortest
+		quickest.took = (quickest.took + l.latency) / 2
+	}
 	switch {
 	case l.phase == probing: // the backlog from before the first cut is only now showing its length
 		l.before.latency = max(l.before.latency, l.latency)
-	case !l.rise.add(l.round.quickest, l.phase == capped && l.metAt.After(l.round.first.at)):
+	case !l.rise.add(quickest, l.phase == capped && l.metAt.After(l.round.first.at)):
 		if l.rise.steps < steps { // it was chance
 			l.cappedUntil = now
 		}
 	case l.rise.steps >= sureSteps:
 		l.size, l.floor = float64(l.places), l.usual
-		l.probe(max(1-min(l.rise.last.queued(), mostInOrder), min(l.leastWorkers()/l.size, deepestProbe)), now)
+		l.probe(min(max(1-l.rise.last.queued(), 1-mostInOrder, l.leastWorkers()/l.size), deepestProbe), now)
 	default:
 		l.cap(float64(l.places), now)
 	}

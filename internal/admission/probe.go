@@ -13,6 +13,8 @@ const (
 
 	// No later probe cuts the limit to less than the first share, nor a routine one to less than the second. A cut to over the third would not show.
 	deepestProbe, routineProbe, shallowestProbe = 0.5, 0.65, 0.8
+	// The first cut has helped if latency over rate falls to this share.
+	firstGain = 0.9
 	// Routine probes are at least this far apart, and this many answers' time.
 	minProbeInterval = 4 * time.Second
 	probeAnswers     = 32
@@ -75,10 +77,10 @@ func (l *Limit) endProbe(rate float64, now time.Time) {
 		l.ceiling.noteCut(l.latency)
 	}
 	// In a queue, answers get quicker in proportion to the cut. Half of that will do.
-	half := (1 + l.size/l.before.size) / 2
-	helped := float64(l.latency) < half*float64(l.before.latency)
-	// That is hard to see behind a backlog. But only with no queue does the first cut also slow the pace.
-	helped = helped || !l.proven && rate > half*float64(l.round.first.freed-l.freedAtProbe)/float64(l.round.first.at.Sub(l.probedAt))
+	helped := float64(l.latency) < (1+l.size/l.before.size)/2*float64(l.before.latency)
+	if !l.proven { // either figure can mislead alone. A cut takes from the latency if there is a queue, and otherwise from the rate
+		helped = float64(l.latency)*l.rateBefore < firstGain*float64(l.before.latency)*rate
+	}
 	switch {
 	case !helped && !l.proven && now.Sub(l.probedAt) < 4*l.before.latency: // it may yet
 	case !helped && !l.proven:

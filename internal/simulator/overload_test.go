@@ -123,12 +123,54 @@ func TestBacklogTooLongToMeasureIsWorkedOff(t *testing.T) {
 	}
 }
 
-// Four slow workers give little evidence, and by the time that it is enough their backlog would be too long.
-func TestSmallAppIsCappedOnSuspicion(t *testing.T) {
-	l := mock.Overloads[slices.IndexFunc(mock.Overloads, func(l mock.Load) bool { return l.Name == "Four workers at 300 ms" })]
-	for seed := range uint64(20) {
+func loadNamed(name string) mock.Load {
+	all := slices.Concat(mock.Overloads, mock.HarmlessLoads)
+	return all[slices.IndexFunc(all, func(l mock.Load) bool { return l.Name == name })]
+}
+
+func expectUseful(t *testing.T, l mock.Load, seeds ...uint64) {
+	for _, seed := range seeds {
 		if s := score(l, simulate(t, drawLoad(l, seed, mock.Patience), false, 0)); s.Useful < 0.9 {
 			t.Errorf("seed %d: served %.3f of capacity", seed, s.Useful)
+		}
+	}
+}
+
+// Four slow workers give little evidence, and by the time that it is enough their backlog would be too long.
+func TestSmallAppIsCappedOnSuspicion(t *testing.T) {
+	for seed := range uint64(20) {
+		expectUseful(t, loadNamed("Four workers at 300 ms"), seed)
+	}
+}
+
+// Where requests take turns on the cores, their answers come in no order, and the shortest stay quick.
+func TestQueueThatKeepsNoOrderIsFound(t *testing.T) {
+	expectUseful(t, loadNamed("CPU-bound"), 1013, 1028, 1032, 1133, 1143)
+}
+
+// The first answers of a slower app are its shortest, so their times rise as a queue's would.
+func TestSlowerAppIsNotTakenForAQueue(t *testing.T) {
+	l := loadNamed("No worker limit, 20 times slower")
+	for _, seed := range []uint64{141, 188, 190, 246, 288} {
+		d := drawLoad(l, seed, time.Minute)
+		if stock, ours := score(l, simulate(t, d, true, 0)), score(l, simulate(t, d, false, 0)); ours.Failed > 0 || ours.P99 > stock.P99*11/10 {
+			t.Errorf("seed %d: %d failed, and the p99 is %v, against stock's %v", seed, ours.Failed, ours.P99, stock.P99)
+		}
+	}
+}
+
+// An app that slows in two stages does get a cut. Its latency may then fall by chance, but its rate falls further.
+func TestCutThatOnlySlowsTheRateRefusesNothing(t *testing.T) {
+	l := loadNamed("No worker limit, 20 times slower")
+	for seed := range uint64(20) {
+		d := drawLoad(l, seed, time.Minute)
+		for i, r := range d.requests {
+			if since := r.at - mock.CalmLength; since > 0 && since < time.Second {
+				d.requests[i].work = r.work/20 + time.Duration(float64(r.work)*since.Seconds())
+			}
+		}
+		if s := score(l, simulate(t, d, false, 0)); s.Failed > 0 {
+			t.Errorf("seed %d: %d failed", seed, s.Failed)
 		}
 	}
 }
@@ -181,7 +223,7 @@ func TestLimitFollowsTheAppThroughALongOverload(t *testing.T) {
 
 // In this one, a probe begins as a burst ends, and would take the next burst's first answers for its own success.
 func TestProbeEndsWithItsBurst(t *testing.T) {
-	l := mock.HarmlessLoads[slices.IndexFunc(mock.HarmlessLoads, func(l mock.Load) bool { return l.Bursts })]
+	l := loadNamed("Bursts of 80 on 12 workers")
 	d := drawLoad(l, 31, time.Minute)
 	if stock, ours := score(l, simulate(t, d, true, 0)), score(l, simulate(t, d, false, 0)); ours.P99 > stock.P99*11/10 {
 		t.Errorf("the p99 is %v, against stock's %v", ours.P99, stock.P99)
