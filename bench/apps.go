@@ -2,12 +2,15 @@ package main
 
 import (
 	"cmp"
-	"fmt"
+	"embed"
 	"net"
 	"net/http"
 	"os"
 	"path/filepath"
 	"strconv"
+	"strings"
+	"sync"
+	"syscall"
 	"time"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/mock"
@@ -41,39 +44,79 @@ func startWorkers(l mock.Load) (address string, stop func()) {
 	}
 }
 
-type namedApp struct {
-	name string
-	app
+//go:embed apps
+var appFiles embed.FS
+
+var appDir = sync.OnceValue(func() string {
+	check(os.CopyFS(workDir, appFiles))
+	return filepath.Join(workDir, "apps")
+})
+
+// protocol is how a proxy reaches an app.
+type protocol uint8
+
+const (
+	plainHTTP protocol = iota
+	fastCGI
+	overGRPC
+)
+
+// appServer is a real one. Its app reads ADDRESS, WORKERS, MAX_REQUESTS for each worker, and POSTS, a file for the paths of those.
+type appServer struct {
+	name, program, args string
+	protocol            protocol
+	workers             int
+	stop, reload        syscall.Signal // the graceful ways
+	keepsAlive          bool           // for idleTimeout
 }
 
-const wsgiApp = `import time, urllib.parse
-def app(environ, respond):
-    time.sleep(int(urllib.parse.parse_qs(environ["QUERY_STRING"])["work"][0]) / 1e6)
-    respond("200 OK", [("Content-Length", "0")])
-    return []
-`
+const gunicornArgs = "--chdir $DIR --bind $ADDRESS --workers $WORKERS --max-requests $MAX_REQUESTS "
 
-// realApps lists those that are installed.
-func realApps() (apps []namedApp) {
-	check(os.WriteFile(filepath.Join(workDir, "app.py"), []byte(wsgiApp), 0o644))
-	check(os.WriteFile(filepath.Join(workDir, "app.php"), []byte(`<?php usleep((int) $_GET["work"]);`), 0o644))
-	add := func(name, program string, fastCGI bool, args func(address string, workers int) []string) {
-		if installed(program) {
-			apps = append(apps, namedApp{name, app{fastCGI: fastCGI, weight: 1.3, start: func(l mock.Load) (string, func()) {
-				address := mock.FreeAddress()
-				p := start(name, address, loadCore, append([]string{program}, args(address, l.Workers)...)...)
-				time.Sleep(2 * time.Second) // for its workers
-				return address, p.stop
-			}}})
-		}
+var (
+	gunicorn = appServer{"gunicorn, sync", "gunicorn", gunicornArgs + "app:wsgi", plainHTTP, 4, syscall.SIGTERM, syscall.SIGHUP, false}
+	phpFPM   = appServer{"php-fpm", findFPM(), "--nodaemonize --allow-to-run-as-root --fpm-config $DIR/fpm.conf", fastCGI, 4, syscall.SIGQUIT, syscall.SIGUSR2, false}
+
+	appServers = []appServer{
+		gunicorn,
+		{"gunicorn, gthread", "gunicorn", gunicornArgs + "--threads 4 app:wsgi", plainHTTP, 2, syscall.SIGTERM, syscall.SIGHUP, true},
+		{"uvicorn", "gunicorn", gunicornArgs + "--worker-class uvicorn.workers.UvicornWorker app:asgi", plainHTTP, 2, syscall.SIGTERM, syscall.SIGHUP, true},
+		{"Node", "node", "$DIR/app.js", plainHTTP, 2, syscall.SIGTERM, syscall.SIGHUP, true},
+		{"Puma", "puma", "--config $DIR/puma.rb", plainHTTP, 2, syscall.SIGTERM, syscall.SIGUSR2, true},
+		phpFPM,
+		{"gRPC", os.Args[0], grpcRole, overGRPC, 1, syscall.SIGTERM, syscall.SIGHUP, true},
 	}
-	add("gunicorn", "gunicorn", false, func(address string, workers int) []string {
-		return []string{"--chdir", workDir, "--bind", address, "--workers", strconv.Itoa(workers), "app:app"}
-	})
-	fpm, _ := filepath.Glob("/usr/sbin/php-fpm*") // Debian's has the version in its name
-	add("php-fpm", append(fpm, "php-fpm")[0], true, func(address string, workers int) []string {
-		config := fmt.Sprintf("[global]\nerror_log=/dev/null\n[www]\nlisten=%s\npm=static\npm.max_children=%d\n", address, workers)
-		return []string{"--nodaemonize", "--allow-to-run-as-root", "--fpm-config", writeFile("fpm", config)}
-	})
-	return apps
+)
+
+// findFPM allows for Debian's, which has the version in its name.
+func findFPM() string {
+	found, _ := filepath.Glob("/usr/sbin/php-fpm*")
+	return append(found, "php-fpm")[0]
+}
+
+func (s appServer) installed() bool {
+	return installed(s.program) && (s.name != "uvicorn" || installed("uvicorn"))
+}
+
+// start runs it on the given cores.
+func (s appServer) start(address, cores string, maxRequests int, posts string) *process {
+	settings := map[string]string{"DIR": appDir(), "ADDRESS": address, "WORKERS": strconv.Itoa(s.workers), "MAX_REQUESTS": strconv.Itoa(maxRequests), "POSTS": posts}
+	command := []string{"env"}
+	for name, value := range settings {
+		command = append(command, name+"="+value)
+	}
+	command = append(command, s.program)
+	for arg := range strings.FieldsSeq(s.args) {
+		command = append(command, os.Expand(arg, func(name string) string { return settings[name] }))
+	}
+	return start(s.name, address, cores, command...)
+}
+
+// forLoads has the load's workers.
+func (s appServer) forLoads() app {
+	return app{protocol: s.protocol, weight: 1.3, start: func(l mock.Load) (string, func()) {
+		s.workers = l.Workers
+		p := s.start(mock.FreeAddress(), loadCore, 0, os.DevNull)
+		time.Sleep(2 * time.Second) // for its workers
+		return p.address, p.stop
+	}}
 }

@@ -3,20 +3,16 @@ package main
 import (
 	"cmp"
 	"fmt"
-	"net/http"
-	"os"
-	"slices"
 	"strings"
 	"sync"
 	"time"
 )
 
 type fault struct {
-	name      string
-	begin     func(*cluster)
-	layout    layout
-	pauses    bool // the load does, for longer than idleTimeout, after every 400 requests
-	downloads bool // one GET in 16 is
+	name    string
+	begin   func(*cluster)
+	layout  layout
+	traffic traffic
 }
 
 func first(b behaviour) func(*cluster) {
@@ -59,31 +55,24 @@ var (
 				time.Sleep(500 * time.Millisecond)
 			}
 		}},
-		{name: "One cuts 30% of responses", begin: first(cuts), downloads: true},
+		{name: "One cuts 30% of responses", begin: first(cuts), traffic: traffic{downloads: true}},
 		{name: "Primary freezes, with a backup", begin: first(hangs), layout: withBackup},
 		{name: "Only upstream restarts", begin: func(c *cluster) { c.nodes[0].restart() }, layout: oneUpstream},
 		{name: "Only upstream is killed", begin: func(c *cluster) { c.nodes[0].kill() }, layout: oneUpstream},
 		{name: "The same, behind a port forwarder", begin: func(c *cluster) { c.nodes[0].kill() }, layout: behindForwarder},
 		{name: "Only upstream's packets vanish", begin: func(c *cluster) { c.nodes[0].losePackets() }, layout: oneUpstream},
-		{name: "Only upstream's idle timeout", begin: first(expires), layout: oneUpstream, pauses: true},
+		{name: "Only upstream's idle timeout", begin: first(expires), layout: oneUpstream, traffic: traffic{pause: idleTimeout + 200*time.Millisecond, pauseEvery: 400}},
 		allUnavailable,
 	}
 )
 
 func faults() {
-	log := must(os.Create(cmp.Or(*failureLog, os.DevNull)))
+	log := openFailureLog()
 	defer log.Close()
-	contenders := slices.DeleteFunc(slices.Clone(allContenders), func(c contender) bool { return c.needs != "" && !installed(c.needs) })
-	if *baseline != "" {
-		contenders = append(contenders[:2], caddyContender("baseline", ours, ""), caddyContender("baseline, tuned", ours, tuned))
-	}
-	heading := []string{"Fault"}
-	for _, c := range contenders {
-		heading = append(heading, c.name)
-	}
+	contenders := chooseContenders()
 	fmt.Printf("Each cell: failed requests of 1,200 (mean of %d runs) · GET p99 in ms · upstream load (medians).\n\n", *rounds)
-	printHeading(heading...)
-	totals := make([]struct{ failed, gets, unread, twice float64 }, len(contenders))
+	printHeading(append([]string{"Fault"}, namesOf(contenders)...)...)
+	totals := make([]tally, len(contenders))
 	var stallBars []bar
 	var miscounts []string
 	counted := 0
@@ -91,38 +80,27 @@ func faults() {
 		if !wanted(f.name) {
 			continue
 		}
-		var runs [][]toll
+		tallies := make([]tally, len(contenders))
 		for range *rounds {
-			runs = append(runs, suffer(f, contenders, time.Second, 6*time.Second))
+			for i, t := range suffer(f, contenders, time.Second, 6*time.Second) {
+				name := contenders[i].name
+				t.write(log, f.name, name)
+				tallies[i].add(t)
+				if counted += t.counted; strings.HasPrefix(name, ours) && t.counted != len(t.failures) {
+					miscounts = append(miscounts, fmt.Sprintf("%s, %s: %d for %d", f.name, name, t.counted, len(t.failures)))
+				}
+				if f.name == allUnavailable.name {
+					t.failures = nil
+				}
+				totals[i].add(t)
+			}
 		}
 		row := []string{f.name}
-		for i, c := range contenders {
-			var mean, gets, unread float64
-			var p99s, loads []float64
-			for _, run := range runs {
-				totals[i].twice += run[i].twice
-				if counted += run[i].counted; strings.HasPrefix(c.name, ours) && run[i].counted != len(run[i].failures) {
-					miscounts = append(miscounts, fmt.Sprintf("%s, %s: %d for %d", f.name, c.name, run[i].counted, len(run[i].failures)))
-				}
-				for _, failure := range run[i].failures {
-					must(fmt.Fprintf(log, "%s | %s | %v\n", f.name, c.name, failure))
-					share := 1 / float64(*rounds)
-					mean += share
-					if failure.method == http.MethodGet {
-						gets += share
-					} else if !failure.read {
-						unread += share
-					}
-				}
-				p99s, loads = append(p99s, run[i].p99), append(loads, run[i].load)
-			}
-			if f.name != allUnavailable.name {
-				totals[i].failed, totals[i].gets, totals[i].unread = totals[i].failed+mean, totals[i].gets+gets, totals[i].unread+unread
-			}
+		for i, t := range tallies {
 			if f.name == allStall.name {
-				stallBars = append(stallBars, bar{c.name, median(p99s)})
+				stallBars = append(stallBars, bar{contenders[i].name, median(t.p99s)})
 			}
-			row = append(row, fmt.Sprintf("%.1f · %.0f · %.2f", mean, median(p99s), median(loads)))
+			row = append(row, fmt.Sprintf("%.1f · %.0f · %.2f", t.failed, median(t.p99s), median(t.loads)))
 		}
 		printRow(row...)
 	}

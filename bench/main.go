@@ -1,7 +1,7 @@
 // Command bench measures resilient_proxy beside stock Caddy and other proxies.
 // It needs Linux, two idle cores, wrk and nginx. All of its traffic is on loopback.
 //
-//	go run ./bench [-only regexp] [-rounds n] [-seconds n] [-charts dir] [speed|features|faults|overload|steering|scale|memory ...]
+//	go run ./bench [-only regexp] [-rounds n] [-seconds n] [-charts dir] [speed|features|faults|servers|overload|steering|scale|memory ...]
 package main
 
 import (
@@ -21,21 +21,21 @@ import (
 )
 
 // The proxy has one core to itself. The load, the upstreams and this program share the other.
-const proxyCore, loadCore = "0", "1"
+const proxyCore, loadCore, bothCores = "0", "1", "0,1"
 
 var (
 	only       = flag.String("only", "", "run only the cases whose names match this regexp")
 	rounds     = flag.Int("rounds", 5, "interleaved rounds of each case; the median is reported")
 	seconds    = flag.Int("seconds", 2, "length of each round")
 	charts     = flag.String("charts", "", "draw SVG charts into this directory")
-	failureLog = flag.String("failures", "", "write each failed request of the fault suite to this file")
+	failureLog = flag.String("failures", "", "write each failed request of the faults or servers suite to this file")
 	profile    = flag.String("profile", "", "write our CPU profile for each speed case into this directory")
 	baseline   = flag.String("baseline", "", "a Caddy with an earlier build of the plugin, to compare with in place of the other proxies")
 	caddy      = flag.String("caddy", "", "a Caddy with the plugin built in, instead of building one")
 )
 
 var suites = map[string]func(){
-	"speed": speed, "features": features, "faults": faults, "overload": overload, "steering": steering, "scale": scale, "memory": memory,
+	"speed": speed, "features": features, "faults": faults, "servers": servers, "overload": overload, "steering": steering, "scale": scale, "memory": memory,
 }
 
 var workDir string
@@ -44,12 +44,16 @@ func main() {
 	flag.Parse()
 	log.SetOutput(io.Discard) // the upstreams' servers would report every fault that they are told to have
 	names := flag.Args()
+	if slices.Equal(names, []string{grpcRole}) {
+		serveGRPC()
+		return
+	}
 	if len(names) == 0 {
 		names = []string{"speed"}
 	}
 	for _, name := range names {
 		if suites[name] == nil {
-			check(fmt.Errorf("unknown suite %q: expected speed, features, faults, overload, steering, scale or memory", name))
+			check(fmt.Errorf("unknown suite %q: expected speed, features, faults, servers, overload, steering, scale or memory", name))
 		}
 	}
 	if *caddy == "" {

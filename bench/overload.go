@@ -22,9 +22,9 @@ const floodBystanders = 20
 
 // app starts a server for a load.
 type app struct {
-	start   func(mock.Load) (address string, stop func())
-	fastCGI bool
-	weight  float64 // what a request costs this machine, beside one to the mock
+	start    func(mock.Load) (address string, stop func())
+	protocol protocol
+	weight   float64 // what a request costs this machine, beside one to the mock
 }
 
 var mockApp = app{start: startWorkers, weight: 1}
@@ -38,11 +38,11 @@ type limiter struct {
 
 func caddyLimiter(name, directive, options string) limiter {
 	return limiter{name, strings.Contains(options, "$workers"), func(a app, address string, workers int) *process {
-		options, site := strings.ReplaceAll(options, "$workers", strconv.Itoa(workers)), ""
-		if a.fastCGI {
-			options, site = options+"\ntransport fastcgi {\nsplit .php\nroot "+workDir+"\n}", "rewrite /app.php\n"
+		options := strings.ReplaceAll(options, "$workers", strconv.Itoa(workers))
+		if a.protocol == fastCGI {
+			options += caddyFastCGI("")
 		}
-		return startCaddy(name, site+directive+" "+address+" {\n"+options+"\n}", "log {\noutput discard\n}")
+		return startCaddy(name, directive+" "+address+" {\n"+options+"\n}", "log {\noutput discard\n}")
 	}}
 }
 
@@ -52,8 +52,8 @@ func haproxyLimiter(name string, told bool) limiter {
 		if told {
 			config += fmt.Sprint(" maxconn ", workers)
 		}
-		if a.fastCGI {
-			config += " proto fcgi\n\thttp-request set-path /app.php\n\tuse-fcgi-app php\nfcgi-app php\n\tno option keep-conn\n\tdocroot " + workDir
+		if a.protocol == fastCGI {
+			config += " proto fcgi" + haproxyFastCGI()
 		}
 		return startHAProxy(config)
 	}}
@@ -77,7 +77,7 @@ func overload() {
 	}
 	others := func(s mock.Score) string { return fmt.Sprintf("%.1f%%", 100*s.OthersServed) }
 	spike, flood := mock.Overloads[0], mock.Spike("One client floods", 12, 0.05, mock.AsFlood)
-	apps := realApps()
+	apps := slices.DeleteFunc([]appServer{gunicorn, phpFPM}, func(s appServer) bool { return !s.installed() })
 	table := func(caption string, onRealApps mock.Load, loads []mock.Load, patience time.Duration, cell func(mock.Score) string) {
 		fmt.Printf("\n%s\n\n", caption)
 		heading := []string{"Load"}
@@ -91,7 +91,7 @@ func overload() {
 		for _, a := range apps {
 			if l := onRealApps; l.Name != "" {
 				l.Name += ", on " + a.name
-				printLoad(l, a.app, patience, cell)
+				printLoad(l, a.forLoads(), patience, cell)
 			}
 		}
 	}

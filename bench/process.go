@@ -67,10 +67,17 @@ func start(name, address, core string, args ...string) *process {
 	}
 }
 
+func (p *process) signal(s syscall.Signal) { check(p.cmd.Process.Signal(s)) }
+
+// signalGroup reaches its workers too.
+func (p *process) signalGroup(s syscall.Signal) { _ = syscall.Kill(-p.cmd.Process.Pid, s) } // they may have exited
+
+func (p *process) wait() { _ = p.cmd.Wait() } // its status may be a signal
+
 func (p *process) stop() {
 	p.stopped.Do(func() {
-		_ = syscall.Kill(-p.cmd.Process.Pid, syscall.SIGKILL) // it may have exited
-		_ = p.cmd.Wait()
+		p.signalGroup(syscall.SIGKILL)
+		p.wait()
 	})
 }
 
@@ -128,11 +135,13 @@ fastcgi_temp_path %[1]s; uwsgi_temp_path %[1]s; scgi_temp_path %[1]s;
 	return start(name, address, core, "nginx", "-e", "/dev/null", "-c", config)
 }
 
+const nginxProxyPass = `proxy_pass http://pool; proxy_http_version 1.1; proxy_set_header Connection "";
+proxy_set_header Host $host; proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;`
+
 func startNginxProxy(upstream, location string) *process {
 	address := mock.FreeAddress()
 	return startNginx("nginx", address, proxyCore, fmt.Sprintf(`upstream pool { %s keepalive 1024; keepalive_requests 100000000; }
-server { listen %s backlog=4096; location / { proxy_pass http://pool; proxy_http_version 1.1; proxy_set_header Connection "";
-proxy_set_header Host $host; proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for; %s } }`, upstream, address, location))
+server { listen %s backlog=4096; location / { %s } }`, upstream, address, location))
 }
 
 func startHAProxy(backend string) *process {

@@ -149,7 +149,7 @@ func startPeers(addresses []string, bodySize int) (proxies []*process) {
 		proxies = append(proxies, startTraefik(servers, "--experimental.fastProxy=true", "--serversTransport.maxIdleConnsPerHost=1024"))
 		time.Sleep(time.Second) // it listens before it has read its routes
 	}
-	proxies = append(proxies, startNginxProxy(each("server $item;", addresses), "proxy_buffers 8 64k; proxy_max_temp_file_size 0;"))
+	proxies = append(proxies, startNginxProxy(each("server $item;", addresses), nginxProxyPass+"proxy_buffers 8 64k; proxy_max_temp_file_size 0;"))
 	if installed("haproxy") {
 		proxies = append(proxies, startHAProxy(each("\tserver s$n $item\n", addresses)))
 	}
