@@ -8,6 +8,8 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"os"
+	"path/filepath"
 	"strings"
 	"sync"
 	"time"
@@ -41,6 +43,11 @@ func features() {
 	dns.Set("origin.test.", "A 127.0.0.1")
 	resolvers := "resolvers " + dns.Address
 
+	var php string
+	if phpFPM.installed() {
+		php = phpFPM.start(mock.FreeAddress(), loadCore, 0, os.DevNull).address + " {" + caddyFastCGI("") + "\n}"
+	}
+
 	globals := map[string]string{"Logging off": "log {\noutput discard\n}", "Caddy's HTTP metrics on": "metrics"}
 	get1k := wrk("http", "/1k", 64)
 	printHeading("Case", "Stock, CPU µs", "Ours, CPU µs", "Stock's over ours")
@@ -52,8 +59,14 @@ func features() {
 		{"HTTP/2 clients", tlsSite, plain, http2Load},
 		{"TLS upstreams", "", each("https://$item ", o.secure) + "{\ntransport http {\ntls_trust_pool file " + certificate + "\n}\n}", get1k},
 		{"h2c upstreams", "", each("h2c://$item ", o.h2c), get1k},
+		{"HTTP/2 TLS upstreams", "", each("https://$item ", o.h2) + "{\ntransport http {\ntls_trust_pool file " + certificate + "\n}\n}", get1k},
 		{"gRPC calls", tlsSite, "h2c://" + startGRPC(), grpcLoad},
 		{"WebSocket messages", "", serve(http.HandlerFunc(mock.EchoWebSocket)), webSocketLoad},
+		{"FastCGI", "", php, wrk("http", "/?work=0", 16)},
+		{"log and encode", "log {\noutput file " + filepath.Join(workDir, "access.log") + "\n}\nencode zstd gzip\n", plain, wrk("http", "/1k.html", 64)},
+		{"keepalive_idle_conns 100", "", plain + " {\ntransport http {\nkeepalive_idle_conns 100\n}\n}", get1k},
+		{"max_conns_per_host 100", "", plain + " {\ntransport http {\nmax_conns_per_host 100\n}\n}", get1k},
+		{"max_conns_per_host 8, which is reached", "", plain + " {\ntransport http {\nmax_conns_per_host 8\n}\n}", get1k},
 		{"Header operations", "", plain + " {\nheader_up X-Real-IP {remote_host}\nheader_up -Referer\nheader_down -Etag\nheader_down X-Served-By {upstream_hostport}\n}", get1k},
 		{"lb_policy cookie", "", plain + " {\nlb_policy cookie\n}", get1k},
 		{"lb_policy client_ip_hash", "", plain + " {\nlb_policy client_ip_hash\n}", get1k},
@@ -62,7 +75,7 @@ func features() {
 		{"Caddy's HTTP metrics on", "", plain, get1k},
 		{"Address from a placeholder", "", "{http.request.host}" + port(o.plain[0]), get1k},
 	} {
-		if !wanted(c.name) {
+		if !wanted(c.name) || c.proxy == "" {
 			continue
 		}
 		theirs, mine := startCaddy(stock, c.site+stock+" "+c.proxy, globals[c.name]), startCaddy(ours, c.site+ours+" "+c.proxy, globals[c.name])

@@ -29,17 +29,20 @@ var browserHeaders = []string{
 var bodySizes = map[string]int{"/1k": 1 << 10, "/32k": 32 << 10, "/1m": 1 << 20, "/post": 1 << 10}
 
 // origin is one nginx with the sendfile settings that Debian ships, on three addresses for each protocol.
-type origin struct{ plain, secure, h2c []string }
+type origin struct{ plain, secure, h2c, h2 []string }
 
 func startOrigin(extra ...string) (o origin) {
 	for range 3 {
 		o.plain, o.secure, o.h2c = append(o.plain, mock.FreeAddress()), append(o.secure, mock.FreeAddress()), append(o.h2c, mock.FreeAddress())
+		o.h2 = append(o.h2, mock.FreeAddress())
 	}
 	for path, size := range bodySizes {
 		check(os.WriteFile(filepath.Join(workDir, path), []byte(strings.Repeat("x", size)), 0o644))
 	}
+	page := each("<li><a href=\"/item/$n\">$item</a></li>\n", loopbackHosts(30, "")) // which encode has work to do on
+	check(os.WriteFile(filepath.Join(workDir, "1k.html"), []byte(page[:1<<10]), 0o644))
 	certificate, key := certificateFiles()
-	listen := each("listen $item backlog=4096;", append(extra, o.plain...)) + each("listen $item ssl;", o.secure) + each("listen $item http2;", o.h2c)
+	listen := each("listen $item backlog=4096;", append(extra, o.plain...)) + each("listen $item ssl;", o.secure) + each("listen $item http2;", o.h2c) + each("listen $item ssl http2;", o.h2)
 	startNginx("origin", o.plain[2], loadCore, fmt.Sprintf(`sendfile on; tcp_nopush on; open_file_cache max=10; server { %s root %s;
 ssl_certificate %s; ssl_certificate_key %s; location = /post { return 200 "%s"; } }`, listen, workDir, certificate, key, strings.Repeat("x", 1<<10)))
 	return o

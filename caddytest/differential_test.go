@@ -180,6 +180,7 @@ func TestSameAsStock(t *testing.T) {
 	for name, site := range map[string]string{
 		"defaults":  "PROXY UP",
 		"net/http":  "PROXY UP {\n" + netHTTP.with() + "\n}",
+		"limited":   "PROXY UP {\n" + limited.with() + "\n}",
 		"transport": "PROXY UP {\ntransport http {\ncompression off\nkeepalive off\nread_buffer 512\nwrite_buffer 64\nread_timeout 1m\nwrite_timeout 1m\n}\n}",
 		"trusted":   "PROXY UP {\ntrusted_proxies private_ranges\nflush_interval 1s\nverbose_logs\n}",
 		"rewrite":   "PROXY UP {\nmethod PATCH\nrewrite /v2{path}?{query}&added=1\n}",

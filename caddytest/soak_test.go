@@ -59,7 +59,7 @@ func TestSoak(t *testing.T) {
 			oneOf(random, "", "hedge", "hedge 5ms\nlb_retries 3", "retry_on errors 503\nretry_timeout 300ms", "lb_try_duration 300ms\nunhealthy_request_count 2"),
 			oneOf(random, "", "health_check connect\nfail_open\n"+often, "ready_uri /ready\nready_header", "fail_duration 200ms\nslow_start 1s"),
 			oneOf(random, "", "lb_policy cookie", "lb_policy round_robin", "header_up X {upstream_hostport}"),
-			oneOf(random, inline, inline, netHTTP, overH2C).with(briefKeepAlive, oneOf(random, "", "response_header_timeout 100ms")))
+			oneOf(random, inline, limited, netHTTP, overH2C).with(briefKeepAlive, oneOf(random, "", "response_header_timeout 100ms")))
 	}
 	random := rand.New(rand.NewPCG(*soakSeed, 0))
 	c := startCaddy(t, "resilient_proxy %s", pool[0])

@@ -45,7 +45,8 @@ type transport struct {
 
 var (
 	inline     = transport{name: "inline"}
-	netHTTP    = transport{name: "net/http", options: "max_conns_per_host 1000"}
+	netHTTP    = transport{name: "net/http", options: "expect_continue_timeout 1ns"}
+	limited    = transport{name: "limited", options: "max_conns_per_host 1000\nkeepalive_idle_conns 1000"}
 	overTLS    = transport{name: "TLS", options: "tls_insecure_skip_verify", tls: true}
 	netHTTPS   = transport{name: "net/http TLS", options: overTLS.options + "\n" + netHTTP.options, tls: true}
 	overH2C    = transport{name: "h2c", options: "versions h2c", http2: true}

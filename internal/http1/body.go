@@ -18,6 +18,7 @@ type body struct {
 	headerTimer *headerTimer
 	upload      *upload // nil unless the request body is streamed
 	writeFailed bool
+	permits     Permits
 
 	source    io.Reader
 	keepAlive bool
@@ -64,6 +65,7 @@ func (b *body) finish(complete bool) {
 	if b.finished.Swap(true) {
 		return
 	}
+	defer b.permits.Free()
 	if b.conn.canceler.detach() && complete && b.keepAlive && b.conn.in.Buffered() == 0 && b.uploaded() {
 		b.conn.Release()
 		return

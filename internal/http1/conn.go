@@ -3,6 +3,7 @@ package http1
 import (
 	"bufio"
 	"cmp"
+	"container/list"
 	"crypto/tls"
 	"errors"
 	"io"
@@ -33,6 +34,8 @@ type Options struct {
 	Key string
 	// KeepSurplus keeps more idle connections than MaxIdleConnsPerHost, for a moment.
 	KeepSurplus bool
+	// IdleLimit may be nil.
+	IdleLimit *IdleLimit
 	// Yield is called between sending a request and reading its response.
 	Yield func()
 }
@@ -48,6 +51,7 @@ type Conn struct {
 
 	idleSince time.Duration // from epoch
 	idleFor   time.Duration // before this request
+	counted   *list.Element // in its IdleLimit
 	secure    bool
 	reused    bool
 

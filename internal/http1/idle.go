@@ -31,6 +31,7 @@ type Pool struct {
 
 	mu       sync.Mutex
 	conns    []*Conn // the most recently used last
+	permits  Permits
 	disabled bool
 	sweeping bool
 	trimming bool
@@ -58,7 +59,7 @@ func (p *Pool) usable(c *Conn) bool {
 func (c *Conn) NoteLost() { c.pool.NoteLost(c.idleFor, time.Since(epoch)-c.idleSince-c.idleFor) }
 
 // Take returns a connection to send on, or nil. If careful, it must also be Safe.
-func (p *Pool) Take(key string, careful bool) *Conn {
+func (p *Pool) Take(options *Options, careful bool) *Conn {
 	for {
 		p.mu.Lock()
 		last := len(p.conns) - 1
@@ -70,10 +71,12 @@ func (p *Pool) Take(key string, careful bool) *Conn {
 		p.conns[last] = nil
 		p.conns, p.drawn = p.conns[:last], max(p.drawn, p.most-last)
 		p.mu.Unlock()
+		c.options.IdleLimit.remove(c)
 		switch {
-		case c.options.Key != key || !p.usable(c):
+		case c.options.Key != options.Key || !p.usable(c):
 			c.close()
 		case !careful || p.Safe(c.idleFor):
+			c.options = options // or it would keep an old config's
 			return c
 		default:
 			p.passOver(c)
@@ -86,7 +89,7 @@ func (p *Pool) Take(key string, careful bool) *Conn {
 func (p *Pool) passOver(c *Conn) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if c.secure && len(p.conns) == 0 && p.sweeping && !p.disabled {
+	if c.secure && len(p.conns) == 0 && p.sweeping && !p.disabled && c.options.IdleLimit == nil && c.options.MaxConnsPerHost == 0 {
 		p.conns = append(p.conns, c)
 	} else {
 		c.close()
@@ -96,7 +99,28 @@ func (p *Pool) passOver(c *Conn) {
 // Release gives an unused or finished connection back to its pool.
 func (c *Conn) Release() {
 	c.reused, c.idleSince = true, time.Since(epoch)
-	p, limit := c.pool, c.options.MaxIdleConnsPerHost
+	if evicted := c.pool.put(c); evicted != nil {
+		evicted.pool.evict(evicted)
+	}
+}
+
+func (p *Pool) evict(c *Conn) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if at := slices.Index(p.conns, c); at >= 0 { // or it has just been taken
+		p.conns = slices.Delete(p.conns, at, at+1)
+		c.closeIdle()
+	}
+}
+
+func (c *Conn) closeIdle() {
+	c.options.IdleLimit.remove(c)
+	c.close()
+}
+
+// put returns the connection, of any pool, that the IdleLimit has no more room for.
+func (p *Pool) put(c *Conn) (evicted *Conn) {
+	limit := c.options.MaxIdleConnsPerHost
 	if c.options.KeepSurplus {
 		limit += maxSurplus
 	}
@@ -104,9 +128,9 @@ func (c *Conn) Release() {
 	defer p.mu.Unlock()
 	if p.disabled || c.options.DisableKeepAlives || len(p.conns) >= limit {
 		c.close()
-		return
+		return nil
 	}
-	p.conns = append(p.conns, c)
+	p.conns, evicted = append(p.conns, c), c.options.IdleLimit.add(c)
 	p.most = max(p.most, len(p.conns))
 	if !p.sweeping {
 		p.sweeping = true
@@ -118,6 +142,7 @@ func (c *Conn) Release() {
 		p.trimming, p.most, p.drawn = true, len(p.conns), 0
 		time.AfterFunc(surplusLifetime, p.trim)
 	}
+	return evicted
 }
 
 func (p *Pool) hasSurplus() bool {
@@ -125,7 +150,7 @@ func (p *Pool) hasSurplus() bool {
 }
 
 func (p *Pool) closeOldest() {
-	p.conns[0].close()
+	p.conns[0].closeIdle()
 	retired.Put(p.conns[0])
 	p.conns[0], p.conns = nil, p.conns[1:]
 }
@@ -211,7 +236,7 @@ func (p *Pool) sweep() {
 		if p.usable(c) {
 			return false
 		}
-		c.close()
+		c.closeIdle()
 		return true
 	})
 	p.sweeping = len(p.conns) > 0
@@ -229,6 +254,15 @@ func (p *Pool) SetEnabled(on bool) {
 	p.mu.Unlock()
 	if !on {
 		p.CloseIdle()
+	}
+}
+
+// CloseOne closes the connection that has been idle longest, if there is one.
+func (p *Pool) CloseOne() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if len(p.conns) > 0 {
+		p.closeOldest()
 	}
 }
 

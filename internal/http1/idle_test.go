@@ -19,7 +19,7 @@ func TestSurplusLastsOnlyWhileTheLoadNeedsIt(t *testing.T) {
 			for range length / (100 * time.Millisecond) {
 				conns := make([]*Conn, size)
 				for i := range conns {
-					if conns[i] = pool.Take("", false); conns[i] == nil {
+					if conns[i] = pool.Take(options, false); conns[i] == nil {
 						socket, _ := net.Pipe()
 						conns[i] = pool.NewConn(socket, nil, options)
 						conns[i].quiet = func() bool { return true }

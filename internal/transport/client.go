@@ -118,8 +118,10 @@ func newHTTPClient(ctx caddy.Context, settings string, adjust func(*reverseproxy
 	if err := t.Provision(ctx); err != nil {
 		return nil, err
 	}
-	c.inline = sockets.CanPeek && !c.proxied && inlinesTLS(t) && !c.speaks("h2c") && !c.speaks("3") && t.ProxyProtocol == "" &&
-		t.MaxConnsPerHost == 0 && t.KeepAlive.MaxIdleConns == 0 && t.ExpectContinueTimeout == 0
+	c.inline = sockets.CanPeek && !c.proxied && inlinesTLS(t) && !c.speaks("h2c") && !c.speaks("3") && t.ProxyProtocol == "" && t.ExpectContinueTimeout == 0
+	if t.KeepAlive.MaxIdleConns > 0 {
+		c.options.IdleLimit = &http1.IdleLimit{Max: t.KeepAlive.MaxIdleConns}
+	}
 	// A TLS connection does not outlive its config, which may have read other certificates from the same files.
 	c.id, c.options.Transport = lastClientID.Add(1), t.Transport
 	if t.TLS != nil {

@@ -9,11 +9,28 @@ import (
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 )
 
+func (t *Trip) reserveInline() (warm bool) {
+	t.permits = t.Endpoint.Pool.Permits(t.Client.options.MaxConnsPerHost)
+	if !t.permits.Try() {
+		return true // its wait for a permit is no slow connect
+	}
+	if t.conn = t.Endpoint.Pool.Take(&t.Client.options, t.Careful); t.conn == nil {
+		t.permits.Free()
+	}
+	return t.conn != nil
+}
+
 func (t *Trip) doInline(ctx context.Context, gate func() bool) (*http.Response, *outcome.Error) {
 	c := t.conn
 	t.conn = nil
+	if c == nil {
+		if t.permits = t.Endpoint.Pool.Permits(t.Client.options.MaxConnsPerHost); !t.permits.Take(ctx) {
+			return nil, overtaken()
+		}
+	}
+	defer func() { t.FreeAtEnd(t.permits) }()
 	if c == nil && !t.Fresh {
-		c = t.Endpoint.Pool.Take(t.Client.options.Key, t.Careful)
+		c = t.Endpoint.Pool.Take(&t.Client.options, t.Careful)
 	}
 	if c == nil {
 		return t.doOnNewConn(ctx, gate)
@@ -30,6 +47,9 @@ func (t *Trip) doInline(ctx context.Context, gate func() bool) (*http.Response, 
 }
 
 func (t *Trip) doOnNewConn(ctx context.Context, gate func() bool) (*http.Response, *outcome.Error) {
+	if t.permits != nil {
+		t.Endpoint.Pool.CloseOne()
+	}
 	t.dialedAt = time.Now()
 	socket, failure := t.Client.connect(ctx, t.Endpoint)
 	if failure != nil {

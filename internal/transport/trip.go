@@ -30,6 +30,7 @@ type Trip struct {
 	Careful bool
 
 	conn          *http1.Conn              // taken by Reserve
+	permits       http1.Permits            // of which it has one
 	handover      atomic.Pointer[tls.Conn] // for dialTLS
 	usedTransport bool
 	dialedAt      time.Time // zero unless it has a new connection
@@ -43,8 +44,7 @@ func (t *Trip) Reserve() bool {
 		return false
 	case t.isInline():
 		t.Client.Yield()
-		t.conn = t.Endpoint.Pool.Take(t.Client.options.Key, t.Careful)
-		return t.conn != nil
+		return t.reserveInline()
 	default:
 		return time.Since(epoch) < time.Duration(t.Endpoint.warmUntil.Load())
 	}
