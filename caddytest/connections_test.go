@@ -3,6 +3,7 @@ package caddytest
 import (
 	"bufio"
 	"context"
+	"math/rand/v2"
 	"net"
 	"net/http"
 	"os"
@@ -50,6 +51,34 @@ func TestIdleConnectionsLeaveSlotsUnderSteadyLoad(t *testing.T) {
 	a.does(after(50*time.Millisecond, answers(200, "")))
 	eventually(t, "the others are too", func() bool { return atOnce(60, func() reply { return c.get("/") }) == 0 && answered.Load() == 70 })
 	clients.Wait()
+}
+
+// Stock would leave the rest waiting until its idle connections expired. Puma's threads do that for 200 ms each.
+func TestNewConnectionsDoNotWaitBehindAFewIdleOnes(t *testing.T) {
+	t.Parallel()
+	a := inline.withSlots(t, 4)
+	c := startCaddy(t, "resilient_proxy %s", a)
+	c.tally(3)
+	a.does(together(4))
+	equal(t, "failed", atOnce(30, c.post), 0)
+}
+
+func TestSlowRequestsKeepTheirConnections(t *testing.T) {
+	onBoth(t, func(t *testing.T, proxy string) {
+		const clients = 12
+		a := newUpstream(t, "A").does(func(w http.ResponseWriter, r *http.Request) {
+			after(150*time.Millisecond+rand.N(200*time.Millisecond), answers(200, ""))(w, r)
+		})
+		c := startCaddy(t, "%s %s", proxy, a)
+		equal(t, "failed", atOnce(clients, func() (r reply) {
+			for range 10 {
+				time.Sleep(rand.N(200 * time.Millisecond)) // the load under test
+				r = c.get("/")
+			}
+			return r
+		}), 0)
+		between(t, "connections", int(a.conns.Load()), 1, clients+1)
+	})
 }
 
 func TestSteadyLoadKeepsItsConnections(t *testing.T) {

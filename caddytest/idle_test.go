@@ -87,3 +87,17 @@ func TestIdleTLSConnectionGivesUpTheOnlySlot(t *testing.T) {
 		equal(t, "GETs that failed", atOnce(3, func() reply { return c.get("/") }), 0)
 	})
 }
+
+// gunicorn's threaded worker says "Connection: close" with its last response, and reads nothing more from its other connections.
+func TestNoPOSTIsLostToAWorkerThatHasSaidItIsLeaving(t *testing.T) {
+	forEach(t, plainHTTP1, func(t *testing.T, tr transport) {
+		a, leave := behindNAT(t, 4)
+		a.on("/last", answers(200, "", "Connection: close"))
+		c := startCaddy(t, "resilient_proxy %s {\n%s\n}", a, tr)
+		equal(t, "failed at first", atOnce(4, c.post), 0)
+		c.get("/last").expect(t, 200)
+		leave()
+		equal(t, "failed", c.postsApart(10, 0), 0)
+		between(t, "connections", int(a.conns.Load()), 5, 5)
+	})
+}

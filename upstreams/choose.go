@@ -60,7 +60,7 @@ func (s *Selection) suitsTrial(g *members.Group, m *members.Member, now time.Tim
 		return true
 	case outlier.Silent:
 		harmless := s.balance.Rescuable && s.pool.Hosts.Quick(s.route)
-		return (harmless || s.balance.Explores && now.Sub(e.Until) > harmlessTrialWait) &&
+		return (harmless || s.balance.Explores && now.Sub(e.Until) > outlier.HarmlessTrialWait) &&
 			(!s.pool.Policy.Pinning() || s.applyPolicy(g, g.Members, false, now) == m)
 	}
 	return s.balance.Explores

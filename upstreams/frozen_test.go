@@ -83,3 +83,31 @@ func TestFrozenUpstreamWaitsHalfAMinuteForATrialThatCouldBeRescued(t *testing.T)
 		})
 	}
 }
+
+func TestUpstreamWithTooFewStuckRequestsToBeEjectedWaitsAsLong(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := newTestPool(t, Config{Backends: []*Backend{staticBackend(0, 2)}, Policy: policy(t, "adaptive")})
+		// untilFirst answers in 5 ms, up to a request that goes to the first upstream.
+		untilFirst := func() *Lease {
+			for {
+				s := new(Selection)
+				s.Start(p, &http.Request{Method: http.MethodPost, URL: &url.URL{Path: "/"}}, false, uint64(time.Now().UnixNano()), time.Now())
+				lease, _ := s.Acquire(t.Context(), time.Now(), time.Time{}, nil)
+				if time.Sleep(5 * time.Millisecond); isFirst(lease) {
+					return lease
+				}
+				answer(lease)
+			}
+		}
+		for range 20 {
+			answer(untilFirst())
+		}
+		defer untilFirst().Release()
+		time.Sleep(time.Second)
+		start := time.Now()
+		defer untilFirst().Release()
+		if got := time.Since(start).Round(time.Second); got != 29*time.Second {
+			t.Errorf("the next POST went there after %v more, want 29s", got)
+		}
+	})
+}

@@ -27,8 +27,6 @@ const (
 	maxStalls = 8
 	// An upstream that hangs up on so many repeats in a row is not restarting, and more would only add to its work.
 	maxLostRepeats = 8
-	// A silent upstream waits this long for a trial that could be rescued, before any will do.
-	harmlessTrialWait = 30 * time.Second
 
 	maxDoubt, doubtPoll = outlier.MinPatience * 5 / 4, 10 * time.Millisecond
 )

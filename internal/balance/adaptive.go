@@ -19,7 +19,8 @@ func pickAdaptively[M Member](r *Request, g *Rotation, members []M, now time.Tim
 	second := (first + 1 + r.Random.IntN(len(members)-1)) % len(members)
 	drawn, rival := members[first].AsCandidate(), members[second].AsCandidate()
 	errsMore := rival.Record.Errors() > 1.25*drawn.Record.Errors()+clearlyMoreErrors
-	tests := r.Explores && drawn.Record.Neglected(r.Picks, len(members), now) || r.Rescuable && drawn.Record.Suspect(now)
+	tests := r.Rescuable && drawn.Record.Suspect(now) ||
+		r.Explores && drawn.Record.Neglected(r.Picks, len(members), now) && !drawn.Record.AwaitsHarmlessTrial(now)
 	if errsMore || tests || rival.Record.Queueing(now) {
 		return first
 	}

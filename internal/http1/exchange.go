@@ -79,7 +79,7 @@ func (x *Exchange) Do(ctx context.Context, c *Conn) (*http.Response, *outcome.Er
 		res.Body = upgraded{c}
 		return res, nil
 	}
-	c.pool.NoteKeepAlive(res.Header)
+	c.pool.NoteResponse(res)
 	c.pool.NoteSurvived(c.idleFor)
 	if res.ContentLength < 0 && IsEventStream(res.Header) {
 		c.canceler.noteStream()

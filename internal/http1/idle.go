@@ -14,9 +14,6 @@ const (
 	// A heavy load swings widely. While it lasts, twice what it has just needed stay this long.
 	loadedLifetime = 3 * time.Second
 
-	// A new connection that has had no answer for this long may be waiting for a slot.
-	acceptDelay = 100 * time.Millisecond
-
 	sweepInterval = 2 * time.Second
 )
 
@@ -37,7 +34,7 @@ type Pool struct {
 	trimming bool
 	// Since the last trim: the most that were idle, and the most that the load then took.
 	most, drawn int
-	waiting     []*bool // new connections that are owed a surplus one's slot, oldest first
+	slots
 }
 
 func (p *Pool) usable(c *Conn) bool {
@@ -98,7 +95,6 @@ func (p *Pool) passOver(c *Conn) {
 
 // Release gives an unused or finished connection back to its pool.
 func (c *Conn) Release() {
-	c.reused, c.idleSince = true, time.Since(epoch)
 	if evicted := c.pool.put(c); evicted != nil {
 		evicted.pool.evict(evicted)
 	}
@@ -126,6 +122,11 @@ func (p *Pool) put(c *Conn) (evicted *Conn) {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	now := time.Since(epoch)
+	if c.reused {
+		p.noteReuse(now - c.idleSince - c.idleFor)
+	}
+	c.reused, c.idleSince = true, now
 	if p.disabled || c.options.DisableKeepAlives || len(p.conns) >= limit {
 		c.close()
 		return nil
@@ -170,64 +171,6 @@ func (p *Pool) trim() {
 	}
 }
 
-// AwaitAccept follows a new connection until answered is called. The kernel completes
-// a connect that the upstream has no slot for, so silence is the only sign of that.
-// Under steady load no surplus connection gets old, so one is closed for each such wait.
-func (p *Pool) AwaitAccept() (answered func()) {
-	done := new(bool)
-	timer := time.AfterFunc(acceptDelay, func() {
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		if !*done {
-			p.waiting = append(p.waiting, done)
-			p.giveUpSlots()
-		}
-	})
-	return func() {
-		if timer.Stop() {
-			return
-		}
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		*done = true
-		if at := slices.Index(p.waiting, done); at >= 0 {
-			p.waiting = slices.Delete(p.waiting, at, at+1)
-		}
-	}
-}
-
-// AwaitHandshake closes an idle connection after each delay until done is called. A handshake that
-// waits so long is waiting for a slot, and net/http would have given its request that connection.
-func (p *Pool) AwaitHandshake(delay time.Duration) (done func()) {
-	var timer *time.Timer
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	timer = time.AfterFunc(delay, func() {
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		if timer == nil {
-			return
-		}
-		timer.Reset(delay)
-		if len(p.conns) > 0 {
-			p.closeOldest()
-		}
-	})
-	return func() {
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		timer.Stop()
-		timer = nil
-	}
-}
-
-func (p *Pool) giveUpSlots() {
-	for len(p.waiting) > 0 && p.hasSurplus() {
-		p.waiting = p.waiting[1:]
-		p.closeOldest()
-	}
-}
-
 // sweep closes expired and half-closed connections, which no goroutine is reading.
 func (p *Pool) sweep() {
 	p.mu.Lock()
@@ -239,6 +182,7 @@ func (p *Pool) sweep() {
 		c.closeIdle()
 		return true
 	})
+	p.giveUpSlots()
 	p.sweeping = len(p.conns) > 0
 	if p.sweeping {
 		time.AfterFunc(sweepInterval, p.sweep)

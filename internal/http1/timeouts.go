@@ -16,6 +16,8 @@ const (
 	busyMoment = time.Millisecond
 	// An upstream that closes a connection later than this after a request has read it.
 	promptClose = 250 * time.Millisecond
+	// A worker that is being replaced says "Connection: close" once, and drops its other connections within this.
+	workerExit = time.Second
 	// A crash can look like a short timeout, and new connections cost more the shorter that is. So it is
 	// believed for this many times its length, within a limit, after the last sign of it.
 	beliefFactor, longestBelief = 10_000, 10 * time.Minute
@@ -28,14 +30,18 @@ type Timeouts struct {
 	survived   atomic.Int64 // the longest idle time that a connection has
 	short      atomic.Int64 // an idle time under assumedTimeout that one has not
 	shortUntil atomic.Int64 // from epoch
+	closingAt  atomic.Int64 // of the last response to end its connection; from epoch
 }
 
 // aheadOf leaves a second before a timeout, or half of it if that is less.
 func aheadOf(timeout time.Duration) time.Duration { return max(timeout-time.Second, timeout/2, 1) }
 
-// NoteKeepAlive learns from "Keep-Alive: timeout=n" when to retire idle connections.
-func (t *Timeouts) NoteKeepAlive(header http.Header) {
-	for _, value := range header["Keep-Alive"] {
+// NoteResponse learns from "Keep-Alive: timeout=n" and "Connection: close" when to retire idle connections.
+func (t *Timeouts) NoteResponse(res *http.Response) {
+	if res.Close {
+		t.closingAt.Store(int64(time.Since(epoch)))
+	}
+	for _, value := range res.Header["Keep-Alive"] {
 		for param := range strings.SplitSeq(value, ",") {
 			name, number, _ := strings.Cut(param, "=")
 			if !strings.EqualFold(strings.TrimSpace(name), "timeout") {
@@ -100,6 +106,9 @@ func (t *Timeouts) survive(idle time.Duration) {
 
 // Safe reports whether a connection that has not Expired is well short of any timeout, as a request that cannot be repeated needs.
 func (t *Timeouts) Safe(idle time.Duration) bool {
+	if at := t.closingAt.Load(); at != 0 && time.Since(epoch)-time.Duration(at) < min(idle, workerExit) {
+		return false
+	}
 	if idle < busyMoment {
 		return true
 	}

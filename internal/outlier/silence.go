@@ -5,6 +5,8 @@ import "time"
 const (
 	// MinPatience is the least that a request must have waited to be overdue.
 	MinPatience = time.Second
+	// HarmlessTrialWait is how long a silent upstream waits for a trial that could be rescued, before any will do.
+	HarmlessTrialWait = 30 * time.Second
 	// OverdueRequests is how many it takes, with no answer meanwhile, to show that an upstream is not answering.
 	OverdueRequests = 3
 
@@ -48,6 +50,11 @@ func (r *Record) Outwaited(waited time.Duration, now time.Time) bool {
 func (r *Record) Suspect(now time.Time) bool {
 	return r.unanswered < OverdueRequests && r.silent(now) && r.silence.Route.Quick() &&
 		now.Sub(r.silence.since) > max(MinPatience/10, 3*r.silence.Route.longest)
+}
+
+// AwaitsHarmlessTrial reports whether it is Suspect, and a request that could not be rescued should not yet be the one to find out.
+func (r *Record) AwaitsHarmlessTrial(now time.Time) bool {
+	return r.Suspect(now) && now.Sub(r.silence.since) < HarmlessTrialWait
 }
 
 // NoteAnswer takes a response of any status.

@@ -49,7 +49,7 @@ func (t *Trip) doTransport(ctx context.Context, gate func() bool) (*http.Respons
 		}
 		failure, again := rt.classify(err)
 		if failure == nil {
-			t.Endpoint.Pool.NoteKeepAlive(res.Header)
+			t.Endpoint.Pool.NoteResponse(res)
 			t.Endpoint.warmUntil.Store(int64(time.Since(epoch) + warmFor))
 			t.Endpoint.Pool.NoteSurvived(rt.idleFor)
 			if res.StatusCode == http.StatusSwitchingProtocols || res.ContentLength < 0 && http1.IsEventStream(res.Header) {

@@ -1,0 +1,86 @@
+package http1
+
+import (
+	"slices"
+	"time"
+)
+
+const (
+	// A new connection that has had no answer for this long may be waiting for a slot.
+	acceptDelay = 100 * time.Millisecond
+	// It probably is if it has also waited this many times as long as any recent request on an older one.
+	acceptFactor = 3
+	// That longest time fades by one part in so many with each request.
+	longestMemory = 64
+)
+
+// slots is the evidence that idle connections keep the upstream from accepting new ones.
+// They may fill its slots for connections. Or each may keep a thread waiting for its next request, as with Puma.
+type slots struct {
+	waiting []*time.Duration // when each new connection that has had no answer was made, from epoch, oldest first
+	freed   int              // slots, for as many of them. The kernel decides which gets one
+	longest time.Duration    // that a request has lately taken on a reused connection, or 0
+}
+
+func (s *slots) noteReuse(took time.Duration) {
+	s.longest = max(took, s.longest-s.longest/longestMemory)
+}
+
+// AwaitAccept follows a new connection until answered is called. The kernel completes
+// a connect that the upstream has no slot for, so silence is the only sign of that.
+func (p *Pool) AwaitAccept() (answered func()) {
+	made, done := new(time.Since(epoch)), false
+	timer := time.AfterFunc(acceptDelay, func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		if !done {
+			p.waiting = append(p.waiting, made)
+			p.giveUpSlots()
+		}
+	})
+	return func() {
+		timer.Stop()
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		done, p.freed = true, max(p.freed-1, 0)
+		if at := slices.Index(p.waiting, made); at >= 0 {
+			p.waiting = slices.Delete(p.waiting, at, at+1)
+		}
+	}
+}
+
+// giveUpSlots closes one idle connection for each new one that waits. Under steady load none would get old.
+// Only a surplus one goes on suspicion, or each slow request's new connection would call for another.
+func (p *Pool) giveUpSlots() {
+	for ; p.freed < len(p.waiting) && len(p.conns) > 0; p.freed++ {
+		if overdue := p.longest > 0 && time.Since(epoch)-*p.waiting[p.freed] > acceptFactor*p.longest; !overdue && !p.hasSurplus() {
+			return
+		}
+		p.closeOldest()
+	}
+}
+
+// AwaitHandshake closes an idle connection after each delay until done is called. A handshake that
+// waits so long is waiting for a slot, and net/http would have given its request that connection.
+func (p *Pool) AwaitHandshake(delay time.Duration) (done func()) {
+	var timer *time.Timer
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	timer = time.AfterFunc(delay, func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		if timer == nil {
+			return
+		}
+		timer.Reset(delay)
+		if len(p.conns) > 0 {
+			p.closeOldest()
+		}
+	})
+	return func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		timer.Stop()
+		timer = nil
+	}
+}
