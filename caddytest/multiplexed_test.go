@@ -178,3 +178,28 @@ func TestRefusedClientCertificateIsUnsent(t *testing.T) {
 		equal(t, "the peer's state", c.state(b).State, "healthy")
 	})
 }
+
+// With many requests at once, an HTTP/2 connection's writes are gathered.
+func TestManyRequestsAtOnceShareAnHTTP2Connection(t *testing.T) {
+	forEach(t, []transport{overH2C, overH2}, func(t *testing.T, tr transport) {
+		a := tr.upstream(t, "A").does(digests).on("/hang", hangs)
+		c := startCaddy(t, "resilient_proxy %s {\n%s\n}", a, tr)
+		var waiting []<-chan reply
+		for range 16 {
+			waiting = append(waiting, later(func() reply { return c.do("POST", "/hang", "pay") }))
+		}
+		eventually(t, "they are at the upstream", func() bool { return a.count() == len(waiting) })
+		c.get("/").expect(t, 200) // it does not wait for company
+
+		var turn atomic.Int64
+		atOnce(60, func() reply {
+			body := noise([]int{1, 100, 16<<10 - 9, 31 << 10, 33 << 10, 300 << 10}[turn.Add(1)%6])
+			return c.do("POST", "/", body).expect(t, 200, digest(body))
+		})
+		a.stop()
+		for _, r := range waiting {
+			receive(t, r).expect(t, 502)
+		}
+		equal(t, "requests at the upstream", a.count(), 16+1+60)
+	})
+}

@@ -200,10 +200,12 @@ func (c *Client) Release() {
 // Yield lets other requests catch up, if there are many. Called before a socket
 // write, it brings their writes together, so that the peer is woken once for all of them.
 func (c *Client) Yield() {
-	if c.users.Load() > busyUsers {
+	if c.busy() {
 		runtime.Gosched()
 	}
 }
+
+func (c *Client) busy() bool { return c.users.Load() > busyUsers }
 
 // CanRace reports whether the transport can connect without sending.
 func (c *Client) CanRace() bool { return c.http != nil && !c.speaks("3") }

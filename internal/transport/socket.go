@@ -31,6 +31,9 @@ type tracedSocket struct {
 	// So the write waits a moment for the reader to close the socket. Nil until net/http has the socket.
 	closed chan struct{}
 	once   sync.Once
+
+	multiplexedBy atomic.Pointer[Client] // nil unless it is known to speak HTTP/2
+	batch         batch
 }
 
 func (c *Client) dialTraced(ctx context.Context, network, address string) (net.Conn, error) {
@@ -64,6 +67,13 @@ func (s *tracedSocket) Read(p []byte) (int, error) {
 }
 
 func (s *tracedSocket) Write(p []byte) (int, error) {
+	if c := s.multiplexedBy.Load(); c != nil {
+		return s.writeBatched(p, c.busy())
+	}
+	return s.writeNow(p)
+}
+
+func (s *tracedSocket) writeNow(p []byte) (int, error) {
 	n, err := s.Conn.Write(p)
 	if err != nil && s.closed != nil && !outcome.IsTimeout(err) {
 		select {

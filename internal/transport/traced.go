@@ -129,6 +129,9 @@ func (rt *tracedRoundTrip) gotConn(info httptrace.GotConnInfo) {
 		}
 		if socket := socketUnder(info.Conn); socket != nil {
 			rt.watch(socket.watcher)
+			if rt.multiplexed {
+				socket.multiplexedBy.Store(c)
+			}
 		}
 		return
 	}
