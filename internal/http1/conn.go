@@ -2,6 +2,7 @@ package http1
 
 import (
 	"bufio"
+	"bytes"
 	"cmp"
 	"container/list"
 	"crypto/tls"
@@ -129,7 +130,23 @@ func (c *Conn) abort(cause error) {
 }
 
 // upgraded is a connection after a 101 response.
-type upgraded struct{ *Conn }
+type upgraded struct {
+	*Conn
+	in io.Reader
+}
+
+// upgrade gives up the connection's buffers, which a tunnel would keep for as long as it is open.
+func (c *Conn) upgrade() upgraded {
+	early := Buffered(c.in)
+	c.in, c.out = nil, nil
+	return upgraded{c, io.MultiReader(bytes.NewReader(early), c)}
+}
+
+// Buffered returns a copy of what in has read ahead, which does not keep its buffer alive.
+func Buffered(in *bufio.Reader) []byte {
+	early, _ := in.Peek(in.Buffered())
+	return append([]byte(nil), early...)
+}
 
 func (u upgraded) Read(p []byte) (int, error) { return u.in.Read(p) }
 

@@ -11,7 +11,7 @@ import (
 const maxWrite = 62 << 10
 
 var (
-	bufferSizes = [...]int{4 << 10, 32 << 10, 2 * maxWrite}
+	bufferSizes = [...]int{1 << 10, 4 << 10, 32 << 10, 2 * maxWrite}
 	buffers     [len(bufferSizes)]sync.Pool
 )
 
@@ -26,10 +26,19 @@ func takeBuffer(tier int) *[]byte {
 // buffer follows the flow: small for an idle stream, large for a bulk transfer.
 // size is src's length, or -1 if that is unknown.
 func Copy(dst io.Writer, src io.Reader, size int64) (readErr, writeErr error) {
-	tier := 0
-	if size > int64(bufferSizes[0]) {
-		tier = 1
+	if size > int64(bufferSizes[1]) {
+		return copyFrom(2, dst, src)
 	}
+	return copyFrom(1, dst, src)
+}
+
+// CopyMessages is Copy for a connection that is mostly idle.
+func CopyMessages(dst io.Writer, src io.Reader) (readErr, writeErr error) {
+	return copyFrom(0, dst, src)
+}
+
+func copyFrom(smallest int, dst io.Writer, src io.Reader) (readErr, writeErr error) {
+	tier := smallest
 	buf := takeBuffer(tier)
 	defer func() { buffers[tier].Put(buf) }()
 	for {
@@ -47,7 +56,7 @@ func Copy(dst io.Writer, src io.Reader, size int64) (readErr, writeErr error) {
 		next := tier
 		if n > len(*buf)/2 {
 			next = min(tier+1, len(buffers)-1)
-		} else if size < 0 && tier > 0 && n <= bufferSizes[tier-1]/2 {
+		} else if tier > smallest && n <= bufferSizes[tier-1]/2 {
 			next--
 		}
 		if next != tier {

@@ -76,7 +76,7 @@ func (x *Exchange) Do(ctx context.Context, c *Conn) (*http.Response, *outcome.Er
 			_ = b.Close()
 			return nil, outcome.Response(errors.New("switched protocols during the request"), true, false)
 		}
-		res.Body = upgraded{c}
+		res.Body = c.upgrade()
 		return res, nil
 	}
 	c.pool.NoteResponse(res)

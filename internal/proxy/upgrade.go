@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"bufio"
 	"fmt"
 	"io"
 	"net/http"
@@ -52,7 +53,10 @@ func (x *exchange) acceptUpgrade(w http.ResponseWriter) (client io.ReadWriteClos
 		return nil, nil, err
 	}
 	_ = buffers.Flush() // the relay meets any error again
-	early, _ = buffers.Peek(buffers.Reader.Buffered())
+	early = http1.Buffered(buffers.Reader)
+	if x.body == nil { // nothing uses the buffers again, but the server would keep them
+		*buffers.Reader, *buffers.Writer = bufio.Reader{}, bufio.Writer{}
+	}
 	return conn, early, nil
 }
 

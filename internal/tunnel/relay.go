@@ -29,7 +29,7 @@ func (r *relay) run(bufferSize int) error {
 	if bufferSize > 0 {
 		_, readErr = io.CopyBuffer(r, struct{ io.Reader }{r.src}, make([]byte, bufferSize))
 	} else {
-		readErr, writeErr = http1.Copy(r, r.src, -1)
+		readErr, writeErr = http1.CopyMessages(r, r.src)
 	}
 	if err := cmp.Or(readErr, writeErr); err != nil {
 		return err
