@@ -75,10 +75,18 @@ func decodeRecord(encoded []byte) (r record, err error) {
 	if err := json.Unmarshal(encoded, &r); err != nil {
 		return r, err
 	}
-	if r.Version != formatVersion || slices.ContainsFunc(r.Entries, func(e Entry) bool { return e.State == hosts.Switching && e.Over <= 0 }) {
+	if r.Version != formatVersion || slices.ContainsFunc(r.Entries, Entry.malformed) {
 		return r, errors.New("it is not a record of drains and switches")
 	}
-	return r, nil
+	_, err = json.Marshal(r) // Go reads some times that it will not write
+	return r, err
+}
+
+func (e Entry) malformed() bool {
+	if e.Kind != switchKind {
+		return e.State != ""
+	}
+	return e.Pool == "" || e.Layout == "" || e.State != hosts.Switched && e.State != hosts.RolledBack && (e.State != hosts.Switching || e.Over <= 0)
 }
 
 // serving is the backend that a switch gives all traffic to, apart from its trial, or "".
