@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"os/exec"
+	"slices"
 	"strings"
 	"time"
 
@@ -42,6 +43,43 @@ func scale() {
 		theirs, mine := reloadMillis(sites, many)
 		printRow(fmt.Sprint("Reload, sites: ", sites), fmt.Sprintf("%.1f ms (stock: %.1f ms)", mine, theirs))
 	}
+	for _, pools := range []int{1, 1000} {
+		commands(pools, many)
+	}
+}
+
+// commands times the deploy commands on pools that each have a blue and a green backend.
+func commands(pools int, upstreams []string) {
+	var site strings.Builder
+	for n := range pools {
+		fmt.Fprintf(&site, "%s /%d/* {\nname p%[2]d\nbackend blue %s\nbackend green %s\n}\n", ours, n, upstreams[n], upstreams[(n+1)%1000])
+	}
+	p := startCaddy(ours, site.String())
+	defer p.stop()
+	post := func(path string) {
+		res := must(http.Post("http://"+p.admin+"/resilient_proxy"+path, "", nil))
+		check(res.Body.Close())
+		if res.StatusCode != http.StatusOK {
+			check(fmt.Errorf("%s: %s", path, res.Status))
+		}
+	}
+	report := func(what string, action func()) {
+		printRow(fmt.Sprintf("%s, pools: %d", what, pools), fmt.Sprintf("%.0f ms", medianMillis(action)))
+	}
+	for _, path := range []string{"/resilient_proxy/pools", "/resilient_proxy/failures", "/metrics"} {
+		report("`GET "+path+"`", func() { get("http://" + p.admin + path) })
+	}
+	for _, args := range []string{"status", "failures", "drain --pool p0 --backend blue", "resume --pool p0 --backend blue", "switch p0 green"} {
+		report("`"+args+"`", func() {
+			check(exec.Command(*caddy, slices.Concat([]string{"resilient-proxy"}, strings.Fields(args), []string{"--address", p.admin})...).Run())
+		})
+	}
+	for n := range pools {
+		post(fmt.Sprintf("/pools/p%d/drain?backend=blue", n))
+	}
+	report("`POST …/drain`, with a drain in each", func() { post("/pools/p0/drain?backend=blue") })
+	report("`POST …/switch`, with a drain in each", func() { post("/pools/p0/switch?backend=green") })
+	report("`GET /resilient_proxy/pools`, with a drain in each", func() { get("http://" + p.admin + "/resilient_proxy/pools") })
 }
 
 func millis(action func()) float64 {

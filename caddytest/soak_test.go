@@ -7,8 +7,10 @@ import (
 	"io"
 	"math/rand/v2"
 	"net/http"
+	"net/http/httptest"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 )
@@ -21,7 +23,7 @@ var (
 // Go's HTTP/2 client keeps a closed connection's buffers until its idle timeout, which is two minutes by default.
 const briefKeepAlive = "keepalive 3s"
 
-// TestSoak mixes faults, reloads, drains and clients that leave. Whatever fails, no
+// TestSoak mixes faults, restarts, overloads, reloads, drains, switches and clients that leave. Whatever fails, no
 // POST may run twice, no client may get another's response, and nothing may be left over.
 func TestSoak(t *testing.T) {
 	var mu sync.Mutex
@@ -46,16 +48,22 @@ func TestSoak(t *testing.T) {
 			t.Error("a wrong body looked complete:", r.URL.Path)
 		}
 		w.Header().Set("X-Path", r.URL.Path)
-		_, _ = io.WriteString(w, soakBody(r.URL.Path))
+		file(soakBody(r.URL.Path), `"1"`)(w, r)
 	}
-	behaviours := []http.HandlerFunc{good, good, good, good, resets, hangs, answers(503, "busy"), after(50*time.Millisecond, good),
-		answers(503, "", "Upstream-State: draining", "Retry-After: 1")}
+	busy := workers(1)
+	overloaded := func(w http.ResponseWriter, r *http.Request) {
+		busy(w, httptest.NewRequest("GET", "/", nil))
+		good(w, r)
+	}
+	behaviours := []http.HandlerFunc{good, good, good, good, resets, hangs, answers(503, "busy"), after(50*time.Millisecond, good), overloaded,
+		cutsAfter(10, good), cutsAfter(150_000, good), answers(503, "", "Upstream-State: draining", "Retry-After: 1")}
 	pool := []*upstream{overH2C.upstream(t, "A"), overH2C.upstream(t, "B"), overH2C.upstream(t, "C")}
 	for _, u := range pool {
 		u.does(runs(good))
 	}
-	site := func(random *rand.Rand) string {
-		return fmt.Sprintf("resilient_proxy %s %s %s {\nname soak\nlb_retry_match method GET PUT\n%s\n%s\n%s\n%s\n}", pool[0], pool[1], oneOf(random, pool[2].address, ""),
+	site := func(random *rand.Rand, limit string) string {
+		return fmt.Sprintf("resilient_proxy {\nname soak\nbackend blue %s %s\nbackend green %s\nlb_retry_match method GET PUT\n%s\n%s\n%s\n%s\n%s\n}",
+			pool[0], oneOf(random, pool[2].address, pool[2].address, ""), pool[1], limit,
 			oneOf(random, "", "hedge", "hedge 5ms\nlb_retries 3", "retry_on errors 503\nretry_timeout 300ms", "lb_try_duration 300ms\nunhealthy_request_count 2"),
 			oneOf(random, "", "health_check connect\nfail_open\n"+often, "ready_uri /ready\nready_header", "fail_duration 200ms\nslow_start 1s"),
 			oneOf(random, "", "lb_policy cookie", "lb_policy round_robin", "header_up X {upstream_hostport}"),
@@ -81,15 +89,29 @@ func TestSoak(t *testing.T) {
 		})
 	}
 	for step := 0; ctx.Err() == nil; step++ {
-		switch u := oneOf(random, pool...); random.IntN(8) {
+		switch u := oneOf(random, pool...); random.IntN(10) {
 		case 0:
-			c.load("text/caddyfile", c.caddyfile("%s", site(random))).expect(t, 200)
+			c.load("text/caddyfile", c.caddyfile("%s", site(random, oneOf(random, "", "adaptive_limit")))).expect(t, 200)
 		case 1:
 			c.api("POST", oneOf(random, "/drain", "/resume", "/resume", "/resume")+"?upstream="+u.address)
 		case 2:
 			u.stop()
 			time.Sleep(time.Duration(random.IntN(100)) * time.Millisecond)
 			u.start()
+		case 3:
+			c.api("POST", "/pools/soak/switch?"+oneOf(random, "reset=true", "wait=100ms&backend="+oneOf(random, "blue", "green")+oneOf(random, "", "&over=100ms")))
+		case 4:
+			if random.IntN(40) > 0 {
+				continue
+			}
+			c.load("text/caddyfile", c.caddyfile("%s", site(random, "adaptive_limit 1s"))).expect(t, 200)
+			for _, u := range pool {
+				u.does(runs(overloaded))
+			}
+			var n atomic.Int64
+			stop := spike(t, func() { c.get(fmt.Sprintf("/spike/%d/%d/1", step, n.Add(1))) })
+			time.Sleep(4 * time.Second)
+			stop()
 		default:
 			u.does(runs(oneOf(random, behaviours...)))
 		}
@@ -102,6 +124,9 @@ func TestSoak(t *testing.T) {
 	t.Log(served, "requests served of", len(posts), "that reached an upstream")
 	between(t, "requests served", served, 20, len(posts))
 	mu.Unlock()
+	for _, event := range []string{"overload", "switched", "rolled_back", "cut_response"} {
+		t.Log(strings.Count(c.log.String(), event), "log lines have", event)
+	}
 	eventually(t, "every slot and buffer is released", func() bool {
 		return c.metric("caddy_resilient_proxy_(in_flight|held_requests|recorded_bytes)") == 0
 	})

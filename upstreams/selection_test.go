@@ -21,7 +21,7 @@ import (
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
 )
 
-func newTestPool(t *testing.T, config Config) *Pool {
+func newTestPool(t testing.TB, config Config) *Pool {
 	config.Notify = func(hosts.Change) {}
 	for _, b := range config.Backends {
 		if err := b.Provision(caddy.Context{}, new(transport.Client)); err != nil {
@@ -34,7 +34,7 @@ func newTestPool(t *testing.T, config Config) *Pool {
 	return p
 }
 
-func policy(t *testing.T, name string) *balance.Policy {
+func policy(t testing.TB, name string) *balance.Policy {
 	ctx, cancel := caddy.NewContext(caddy.Context{Context: t.Context()})
 	defer cancel()
 	p, err := balance.Load(ctx, fmt.Appendf(nil, `{"policy": %q}`, name))

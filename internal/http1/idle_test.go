@@ -51,3 +51,21 @@ func TestSurplusLastsOnlyWhileTheLoadNeedsIt(t *testing.T) {
 		time.Sleep(sweepInterval)
 	})
 }
+
+// The check that a connection is still open is left out, since it holds no lock.
+func BenchmarkIdleLock(b *testing.B) {
+	var pool Pool
+	defer pool.CloseIdle()
+	options := &Options{Transport: &http.Transport{MaxIdleConnsPerHost: 1000, IdleConnTimeout: time.Minute}}
+	b.RunParallel(func(pb *testing.PB) {
+		for pb.Next() {
+			c := pool.Take(options, false)
+			if c == nil {
+				socket, _ := net.Pipe()
+				c = pool.NewConn(socket, nil, options)
+				c.quiet = func() bool { return true }
+			}
+			c.Release()
+		}
+	})
+}
