@@ -64,7 +64,7 @@ func commands(pools int, upstreams []string) {
 		}
 	}
 	report := func(what string, action func()) {
-		printRow(fmt.Sprintf("%s, pools: %d", what, pools), fmt.Sprintf("%.0f ms", medianMillis(action)))
+		printRow(fmt.Sprintf("%s, pools: %d", what, pools), fmt.Sprintf("%.1f ms", medianMillis(action)))
 	}
 	for _, path := range []string{"/resilient_proxy/pools", "/resilient_proxy/failures", "/metrics"} {
 		report("`GET "+path+"`", func() { get("http://" + p.admin + path) })

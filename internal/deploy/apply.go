@@ -34,10 +34,7 @@ func (m *Manager) apply() (revision int64) {
 		}
 	}
 	entries, revision := m.entries()
-	for _, p := range m.pools {
-		p.Override(m.overridesFor(p, entries))
-	}
-	m.report(entries)
+	m.report(entries, m.override(m.pools, entries))
 	return revision
 }
 
@@ -56,7 +53,7 @@ func (e Entry) isFor(p Pool) bool {
 
 // poolsOf returns those that have the entry's target. unsure is true if a first lookup may show more.
 func (m *Manager) poolsOf(e Entry) (pools []Pool, unsure bool) {
-	for _, p := range m.pools {
+	for _, p := range m.byKey[e.Pool] {
 		if e.isFor(p) {
 			has, may := p.Has(e.Target.Target)
 			if unsure = unsure || may; has {
@@ -65,6 +62,20 @@ func (m *Manager) poolsOf(e Entry) (pools []Pool, unsure bool) {
 		}
 	}
 	return pools, unsure
+}
+
+// override returns what it has given each pool.
+func (m *Manager) override(pools []Pool, entries []Entry) (given []upstreams.Overrides) {
+	byPool := make(map[string][]Entry)
+	for _, e := range entries {
+		byPool[e.Pool] = append(byPool[e.Pool], e)
+	}
+	for _, p := range pools {
+		o := m.overridesFor(p, slices.Concat(byPool[""], byPool[p.Key]))
+		p.Override(o)
+		given = append(given, o)
+	}
+	return given
 }
 
 func (m *Manager) overridesFor(p Pool, entries []Entry) upstreams.Overrides {
@@ -111,7 +122,7 @@ func (m *Manager) advance(s *store, e Entry) {
 // since Caddy may have started with only part of its config, unless it is a switch of a pool that has changed.
 func (m *Manager) hasLapsed(f *fleet, e Entry) bool {
 	_, applied := m.applied[entryKey{e.ID, e.Pool}]
-	changed := e.Kind == switchKind && slices.ContainsFunc(m.pools, func(p Pool) bool { return p.Key == e.Pool })
+	changed := e.Kind == switchKind && m.byKey[e.Pool] != nil
 	if e.Kind == checkKind || !applied && !changed || f != nil && time.Since(e.At) < liveFor {
 		return false
 	}
@@ -134,7 +145,7 @@ func (m *Manager) isSuperseded(e Entry) bool {
 }
 
 // report makes the reports for the fleet, announces what is news, and forgets the entries that have gone.
-func (m *Manager) report(entries []Entry) {
+func (m *Manager) report(entries []Entry, overrides []upstreams.Overrides) {
 	applied, reports := make(map[entryKey]Entry), make(map[string]report)
 	for _, e := range entries {
 		key := entryKey{e.ID, e.Pool}
@@ -144,7 +155,7 @@ func (m *Manager) report(entries []Entry) {
 			if wasApplied {
 				applied[key] = was
 			}
-			if e.Kind == checkKind && slices.ContainsFunc(m.pools, func(p Pool) bool { return p.Key == e.Pool }) && e.Layout != "" {
+			if e.Kind == checkKind && m.byKey[e.Pool] != nil && e.Layout != "" {
 				reports[e.ID] = report{Failure: "its config has other backends or weights"}
 			}
 			continue
@@ -160,8 +171,8 @@ func (m *Manager) report(entries []Entry) {
 			wasSwitched[e.Pool] = true
 		}
 	}
-	for _, p := range m.pools {
-		if wasSwitched[cmp.Or(p.FormerKey, p.Key)] && !m.overridesFor(p, entries).Switched {
+	for i, p := range m.pools {
+		if wasSwitched[cmp.Or(p.FormerKey, p.Key)] && !overrides[i].Switched {
 			p.Announce(hosts.SwitchEnded, "the config's weights apply")
 		}
 	}

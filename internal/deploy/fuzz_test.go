@@ -59,7 +59,8 @@ func FuzzStoredState(f *testing.F) {
 			return
 		}
 		shop := newShop(t)
-		m := &Manager{own: newStore(nil, ""), fleet: newFleet(nil, "web"), pools: []Pool{shop}, trials: make(map[string]*rollout.Trial)}
+		m := &Manager{own: newStore(nil, ""), fleet: newFleet(nil, "web"), trials: make(map[string]*rollout.Trial)}
+		m.setPools([]Pool{shop})
 		m.fleet.take(r)
 		m.fleet.inherited, m.fleet.peers, m.fleet.seenAt = nil, make([]heartbeat, 1), time.Now()
 		_ = json.Unmarshal(beat, &m.fleet.peers[0])

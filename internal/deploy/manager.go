@@ -35,6 +35,7 @@ type Manager struct {
 	mu      sync.Mutex
 	fleet   *fleet // nil unless it is in one
 	pools   []Pool
+	byKey   map[string][]Pool // with all of them under ""
 	closed  bool
 	running sync.WaitGroup // its fleet's heartbeats
 
@@ -94,9 +95,14 @@ func (c *Config) Prepare(pools []Pool) {
 			entries = slices.Concat(entries, shared)
 		}
 	}
-	entries = edited(entries, rename(newKeys(pools), false))
+	c.override(pools, edited(entries, rename(newKeys(pools), false)))
+}
+
+func (m *Manager) setPools(pools []Pool) {
+	m.pools = slices.Clone(pools)
+	m.byKey = map[string][]Pool{"": m.pools}
 	for _, p := range pools {
-		p.Override(c.overridesFor(p, entries))
+		m.byKey[p.Key] = append(m.byKey[p.Key], p)
 	}
 }
 
@@ -115,7 +121,7 @@ func (c *Config) Activate(pools []Pool) {
 	m := c.Manager
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.pools = slices.Clone(pools)
+	m.setPools(pools)
 	m.own.setStorage(c.storage)
 	if m.own.stop == nil {
 		go m.run(m.start(m.own))
@@ -155,7 +161,7 @@ func (m *Manager) start(s *store) (ctx context.Context) {
 // Close follows the end of the last config. Unless Caddy is exiting, its pools have left the config.
 func (m *Manager) Close(exiting bool) {
 	m.mu.Lock()
-	if m.pools = nil; !exiting {
+	if m.setPools(nil); !exiting {
 		m.apply()
 	}
 	m.closed = true

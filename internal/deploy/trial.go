@@ -55,21 +55,27 @@ type SwitchStatus struct {
 }
 
 // SwitchOf returns the pool's switch, or nil.
-func (m *Manager) SwitchOf(p Pool) (status *SwitchStatus) {
+func (m *Manager) SwitchOf(p Pool) *SwitchStatus {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	entries, _ := m.entries()
-	for _, e := range entries {
-		if e.Kind != switchKind || !e.isFor(p) {
-			continue
+	var e *Entry
+	for _, s := range m.stores() {
+		entries, _ := s.entries()
+		for i := range entries {
+			if entries[i].Kind == switchKind && entries[i].isFor(p) {
+				e = &entries[i]
+			}
 		}
-		status = &SwitchStatus{Backend: e.Backend, State: e.State, Since: e.At, Reason: e.Reason}
-		if trial := m.trials[e.ID]; trial != nil {
-			status.Share = trial.Share(time.Now())
-			_, status.Reason = trial.Judge()
-		} else if e.State == hosts.Switched {
-			status.Share = 1
-		}
+	}
+	if e == nil {
+		return nil
+	}
+	status := &SwitchStatus{Backend: e.Backend, State: e.State, Since: e.At, Reason: e.Reason}
+	if trial := m.trials[e.ID]; trial != nil {
+		status.Share = trial.Share(time.Now())
+		_, status.Reason = trial.Judge()
+	} else if e.State == hosts.Switched {
+		status.Share = 1
 	}
 	return status
 }
