@@ -8,12 +8,11 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/deploy"
-
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyevents"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/admin"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/deploy"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 )
 

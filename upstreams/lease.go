@@ -4,12 +4,11 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/rollout"
-
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/discovery"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/members"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outlier"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/rollout"
 )
 
 // Lease is one attempt's place on an upstream. It must be released.

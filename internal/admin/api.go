@@ -12,10 +12,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/deploy"
-
 	"github.com/caddyserver/caddy/v2"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/deploy"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/history"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )

@@ -3,14 +3,14 @@ package proxy
 import (
 	"math/rand/v2"
 	"net/http"
+	"runtime"
 	"strconv"
 	"sync"
 	"time"
 
-	"go.opentelemetry.io/otel/trace"
-
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"go.opentelemetry.io/otel/trace"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/history"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
@@ -70,6 +70,9 @@ var exchanges = sync.Pool{New: func() any {
 
 // ServeHTTP proxies one request.
 func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
+	if r.ProtoMajor > 1 {
+		growStack()
+	}
 	for f := range p.forwardings {
 		f.Client.Retain()
 	}
@@ -105,6 +108,15 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp
 	return x.fail(failure, nil)
 }
 
+// growStack makes room for a request's calls. A multiplexed request has a new goroutine,
+// and moving its stack costs half as much here as in the deepest of them.
+//
+//go:noinline
+func growStack() {
+	var frame [4 << 10]byte
+	runtime.KeepAlive(&frame)
+}
+
 func (x *exchange) close() {
 	x.count()
 	x.endSpans(x.final)
@@ -138,9 +150,10 @@ func (x *exchange) recycle() {
 		return
 	}
 	x.placeholders.Detach(rawHeader)
-	header := x.out.Header
+	header, trip, smallBody := x.out.Header, x.trip, x.smallBody
 	clear(header)
-	*x = exchange{out: http.Request{Header: header}, trip: x.trip, smallBody: x.smallBody}
+	*x = exchange{}
+	x.out.Header, x.trip, x.smallBody = header, trip, smallBody
 	exchanges.Put(x)
 }
 

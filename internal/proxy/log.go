@@ -5,11 +5,10 @@ import (
 	"io"
 	"time"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
-
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"go.uber.org/zap"
 
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/retries"
 )
 
