@@ -1,7 +1,7 @@
 // Command bench measures resilient_proxy beside stock Caddy and other proxies.
 // It needs Linux, two idle cores, wrk and nginx. All of its traffic is on loopback.
 //
-//	go run ./bench [-only regexp] [-rounds n] [-seconds n] [-charts dir] [speed|features|faults|servers|overload|steering|scale|memory ...]
+//	go run ./bench [-only regexp] [-rounds n] [-seconds n] [-charts dir] [speed|features|faults|servers|overload|steering|scale|memory|limits ...]
 package main
 
 import (
@@ -35,7 +35,7 @@ var (
 )
 
 var suites = map[string]func(){
-	"speed": speed, "features": features, "faults": faults, "servers": servers, "overload": overload, "steering": steering, "scale": scale, "memory": memory,
+	"speed": speed, "features": features, "faults": faults, "servers": servers, "overload": overload, "steering": steering, "scale": scale, "memory": memory, "limits": limits,
 }
 
 var workDir string
@@ -53,7 +53,7 @@ func main() {
 	}
 	for _, name := range names {
 		if suites[name] == nil {
-			check(fmt.Errorf("unknown suite %q: expected speed, features, faults, servers, overload, steering, scale or memory", name))
+			check(fmt.Errorf("unknown suite %q: expected speed, features, faults, servers, overload, steering, scale, memory or limits", name))
 		}
 	}
 	if *caddy == "" {

@@ -3,11 +3,7 @@ package main
 import (
 	"fmt"
 	"io"
-	"net"
 	"net/http"
-	"regexp"
-	"strconv"
-	"strings"
 	"time"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/mock"
@@ -50,21 +46,6 @@ func memory() {
 			}
 		}))
 	}
-
-	holding := ours + " " + mock.FreeAddress() + " {\nhealth_check connect\nlb_try_duration 1m\n}"
-	var next string
-	held := added(startCaddy(ours, holding), func(p *process) {
-		defer send(p, 10_000, "GET / HTTP/1.1\r\nHost: bench\r\n\r\n", "held_requests{[^}]*}", 10_000)()
-		res := must(http.Get("http://" + p.address))
-		check(res.Body.Close())
-		next = res.Status + ", " + res.Header.Get("Proxy-Status")
-	})
-	printRow("10,000 held requests", held+"; the next gets "+next)
-	printRow("400 held uploads of 1 MiB, past the replay cap", added(startCaddy(ours, holding), func(p *process) {
-		upload := "PUT / HTTP/1.1\r\nHost: bench\r\nContent-Length: 1048576\r\n\r\n" + strings.Repeat("x", 1<<20)
-		defer send(p, 400, upload, "recorded_bytes", 255<<20)()
-		time.Sleep(time.Second)
-	}))
 }
 
 // added reports how far the process's resident memory peaks above where it began.
@@ -74,26 +55,4 @@ func added(p *process, action func(*process)) string {
 	before := p.mebibytes("VmRSS")
 	action(p)
 	return fmt.Sprintf("%.0f MiB", p.mebibytes("VmHWM")-before)
-}
-
-// send opens n connections, sends the request on each, and waits until a metric reaches a value.
-func send(p *process, n int, request, metric string, value float64) (closeAll func()) {
-	var conns []net.Conn
-	for range n {
-		conn := must(net.Dial("tcp", p.address))
-		conns = append(conns, conn)
-		go func() { _, _ = io.Copy(conn, strings.NewReader(request)) }() // until the proxy stops reading
-	}
-	pattern := regexp.MustCompile(`(?m)^caddy_resilient_proxy_` + metric + ` (.*)`)
-	for deadline := time.Now().Add(30 * time.Second); must(strconv.ParseFloat(string(pattern.FindSubmatch(get("http://" + p.admin + "/metrics"))[1]), 64)) < value; {
-		time.Sleep(100 * time.Millisecond)
-		if time.Now().After(deadline) {
-			check(fmt.Errorf("%s did not reach %v", metric, value))
-		}
-	}
-	return func() {
-		for _, conn := range conns {
-			_ = conn.Close()
-		}
-	}
 }
