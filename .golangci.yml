@@ -23,12 +23,11 @@ linters:
 
 formatters:
   enable:
+    - gci
     - gofmt
-    - goimports
   settings:
-    goimports:
-      local-prefixes:
-        - github.com/caddyresilientproxy/caddy-resilient-proxy
+    gci:
+      sections: [standard, default, localmodule]
 
 issues:
   max-issues-per-linter: 0

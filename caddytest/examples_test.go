@@ -67,7 +67,11 @@ func TestCaddyfilesInTheDocsAdapt(t *testing.T) {
 	for _, file := range append(must(filepath.Glob("../docs/*.md")), "../README.md") {
 		for _, block := range regexp.MustCompile("(?s)```caddyfile\n(.*?)```").FindAllStringSubmatch(string(must(os.ReadFile(file))), -1) {
 			found++
-			if _, err := adapt(":80 {\n" + block[1] + "}"); err != nil {
+			text := block[1]
+			if !strings.HasPrefix(text, "{") && !strings.HasPrefix(text, "example.com") { // it is a site's lines
+				text = ":80 {\n" + text + "}"
+			}
+			if _, err := adapt(text); err != nil {
 				t.Errorf("%s: %v\n%s", file, err, block[1])
 			}
 		}

@@ -10,11 +10,11 @@ import (
 	"net/url"
 	"os"
 
-	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/history"
-
 	"github.com/caddyserver/caddy/v2"
 	caddycmd "github.com/caddyserver/caddy/v2/cmd"
 	"github.com/spf13/cobra"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/history"
 )
 
 // Exit codes, beside 0 for success.
