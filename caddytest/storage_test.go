@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net/http"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -14,11 +15,36 @@ import (
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/caddyconfig"
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
+	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
 	"github.com/caddyserver/certmagic"
 )
 
-func init() { caddy.RegisterModule(new(faultyStorage)) }
+func init() {
+	caddy.RegisterModule(new(faultyStorage))
+	caddy.RegisterModule(earlyClient{})
+	httpcaddyfile.RegisterGlobalOption("early_client", func(d *caddyfile.Dispenser, _ any) (any, error) {
+		d.Next()
+		return httpcaddyfile.App{Name: "early_client", Value: caddyconfig.JSON(earlyClient{d.RemainingArgs()[0]}, nil)}, nil
+	})
+}
+
+// earlyClient makes a request while Caddy is starting. Apps start in no fixed order, so the site may not be listening yet.
+type earlyClient struct{ URL string }
+
+func (earlyClient) CaddyModule() caddy.ModuleInfo {
+	return caddy.ModuleInfo{ID: "early_client", New: func() caddy.Module { return new(earlyClient) }}
+}
+
+func (e earlyClient) Start() error {
+	if res, err := http.Get(e.URL); err == nil {
+		fmt.Println("early answer:", replyOf(res).body)
+	}
+	return nil
+}
+
+func (earlyClient) Stop() error { return nil }
 
 // faultyStorage is a directory, with the fault that its file "fault" names.
 type faultyStorage struct{ certmagic.FileStorage }
@@ -83,16 +109,7 @@ func TestDrainsAndSwitchesSurviveAKill(t *testing.T) {
 	c := startCaddy(t, "resilient_proxy /other %s %s {\nlb_policy first\n}\n"+blueGreen, spare, blue, blue, green.address+" "+spare.address, "")
 	c.succeeds("drain " + spare.address)
 	c.succeeds("switch shop green")
-	c.kill()
-	first := later(func() (r reply) {
-		for deadline := time.Now().Add(patience); r.status == 0 && time.Now().Before(deadline); {
-			r = c.get("/")
-		}
-		return r
-	})
-	restarted := c.restart()
-	receive(t, first).expect(t, 200, "B")
-	c = restarted
+	c = c.restart()
 	c.serves("B")
 	c.get("/other").expect(t, 200, "A")
 	c.awaitLog("a saved drain applies")
@@ -109,6 +126,19 @@ func TestDrainsAndSwitchesSurviveAKill(t *testing.T) {
 	c = c.restart()
 	c.serves("B")
 	contains(t, c.succeeds("status"), "rolled back from backend blue: a restart interrupted it")
+}
+
+func TestSavedSwitchAppliesBeforeCaddyHasStarted(t *testing.T) {
+	t.Parallel()
+	blue, green, _ := newUpstreams(t)
+	c := newCaddy(t)
+	c.globals = "early_client " + c.url("/")
+	c.start(blueGreen, blue, green, "").succeeds("switch shop green")
+	eventually(t, "the site listens first", func() bool {
+		c = c.restart()
+		return strings.Contains(c.log.String(), "early answer")
+	})
+	contains(t, c.log.String(), "early answer: B")
 }
 
 func TestSavedDrainFollowsItsPoolAndEndsWithItsAddress(t *testing.T) {
