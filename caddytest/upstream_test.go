@@ -2,6 +2,7 @@ package caddytest
 
 import (
 	"bufio"
+	"context"
 	"crypto/sha256"
 	"crypto/tls"
 	"fmt"
@@ -114,9 +115,11 @@ func (u *upstream) start() *upstream {
 		network, address = "unix", path
 	}
 	var listener net.Listener
+	var config net.ListenConfig
+	config.SetMultipathTCP(false) // such a listener cannot be told to drop packets
 	eventually(u.t, "the address is free", func() bool {
 		var err error
-		listener, err = net.Listen(network, address)
+		listener, err = config.Listen(context.Background(), network, address)
 		return err == nil
 	})
 	server := &http.Server{Handler: u, Protocols: new(http.Protocols), ConnState: func(_ net.Conn, state http.ConnState) {
