@@ -116,9 +116,10 @@ lb_retry_match expression `+"`method('GET') && {rp.status_code} in [502, 503]`"+
 	}},
 	{"nginx, tuned", "nginx", func(to target) *process {
 		module, pass := "proxy", nginxProxyPass
-		if to.protocol == overGRPC {
+		switch to.protocol {
+		case overGRPC:
 			module, pass = "grpc", "grpc_pass grpc://pool;"
-		} else if to.protocol == fastCGI {
+		case fastCGI:
 			module, pass = "fastcgi", `fastcgi_pass pool; fastcgi_param REQUEST_METHOD $request_method; fastcgi_param REQUEST_URI $request_uri;
 fastcgi_param CONTENT_LENGTH $content_length; fastcgi_param SCRIPT_FILENAME `+appDir()+"/app.php;"
 		}

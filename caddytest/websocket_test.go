@@ -151,3 +151,17 @@ func TestHTTP3Client(t *testing.T) {
 	must(io.WriteString(sink, maskedHi))
 	equal(t, "echo", readText(res.Body, len(unmaskedHi)), unmaskedHi)
 }
+
+func TestIdleWebSocketKeepsNoLargeBuffer(t *testing.T) {
+	t.Parallel()
+	const sockets = 300
+	c := startCaddy(t, "resilient_proxy %s", newUpstream(t, "A").echoing())
+	before := c.footprint()
+	for range sockets {
+		s := c.socket()
+		for _, size := range []int{100_000, 1, 1, 1, 1} { // its buffers grow, and shrink again
+			s.expectEcho(t, noise(size))
+		}
+	}
+	between(t, "KiB of heap for each", (c.footprint().heapKiB-before.heapKiB)/sockets, 1, 21)
+}

@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/history"
-
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )

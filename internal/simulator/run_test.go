@@ -17,9 +17,8 @@ import (
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
-	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
-
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/healthcheck"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/balance"

@@ -2,6 +2,7 @@ package transport
 
 import (
 	"bytes"
+	"errors"
 	"io"
 	"math/rand/v2"
 	"net"
@@ -47,7 +48,7 @@ func TestBatchThatCannotBeWrittenClosesItsSocket(t *testing.T) {
 		time.Sleep(2 * time.Second)
 		_, readErr := theirs.Read(make([]byte, 1))
 		_, writeErr := socket.writeBatched([]byte("second"), true)
-		if readErr != io.EOF || !os.IsTimeout(writeErr) || !os.IsTimeout(*socket.readErr.Load()) {
+		if !errors.Is(readErr, io.EOF) || !os.IsTimeout(writeErr) || !os.IsTimeout(*socket.readErr.Load()) {
 			t.Errorf("the peer read %v, and the next write gave %v", readErr, writeErr)
 		}
 	})
