@@ -50,24 +50,26 @@ func TestSoak(t *testing.T) {
 		w.Header().Set("X-Path", r.URL.Path)
 		file(soakBody(r.URL.Path), `"1"`)(w, r)
 	}
-	busy := workers(1)
-	overloaded := func(w http.ResponseWriter, r *http.Request) {
-		busy(w, httptest.NewRequest("GET", "/", nil))
-		good(w, r)
+	overloaded := func() http.HandlerFunc {
+		busy := workers(1)
+		return func(w http.ResponseWriter, r *http.Request) {
+			busy(w, httptest.NewRequest("GET", "/", nil))
+			good(w, r)
+		}
 	}
-	behaviours := []http.HandlerFunc{good, good, good, good, resets, hangs, answers(503, "busy"), after(50*time.Millisecond, good), overloaded,
+	behaviours := []http.HandlerFunc{good, good, good, good, resets, hangs, answers(503, "busy"), after(50*time.Millisecond, good), overloaded(),
 		cutsAfter(10, good), cutsAfter(150_000, good), answers(503, "", "Upstream-State: draining", "Retry-After: 1")}
 	pool := []*upstream{overH2C.upstream(t, "A"), overH2C.upstream(t, "B"), overH2C.upstream(t, "C")}
 	for _, u := range pool {
 		u.does(runs(good))
 	}
-	site := func(random *rand.Rand, limit string) string {
+	site := func(random *rand.Rand, limit, timeout string) string {
 		return fmt.Sprintf("resilient_proxy {\nname soak\nbackend blue %s %s\nbackend green %s\nlb_retry_match method GET PUT\n%s\n%s\n%s\n%s\n%s\n}",
 			pool[0], oneOf(random, pool[2].address, pool[2].address, ""), pool[1], limit,
 			oneOf(random, "", "hedge", "hedge 5ms\nlb_retries 3", "retry_on errors 503\nretry_timeout 300ms", "lb_try_duration 300ms\nunhealthy_request_count 2"),
 			oneOf(random, "", "health_check connect\nfail_open\n"+often, "ready_uri /ready\nready_header", "fail_duration 200ms\nslow_start 1s"),
 			oneOf(random, "", "lb_policy cookie", "lb_policy round_robin", "header_up X {upstream_hostport}"),
-			oneOf(random, inline, limited, netHTTP, overH2C).with(briefKeepAlive, oneOf(random, "", "response_header_timeout 100ms")))
+			oneOf(random, inline, limited, netHTTP, overH2C).with(briefKeepAlive, timeout))
 	}
 	random := rand.New(rand.NewPCG(*soakSeed, 0))
 	c := startCaddy(t, "resilient_proxy %s", pool[0])
@@ -91,7 +93,7 @@ func TestSoak(t *testing.T) {
 	for step := 0; ctx.Err() == nil; step++ {
 		switch u := oneOf(random, pool...); random.IntN(10) {
 		case 0:
-			c.load("text/caddyfile", c.caddyfile("%s", site(random, oneOf(random, "", "adaptive_limit")))).expect(t, 200)
+			c.load("text/caddyfile", c.caddyfile("%s", site(random, oneOf(random, "", "adaptive_limit"), oneOf(random, "", "response_header_timeout 100ms")))).expect(t, 200)
 		case 1:
 			c.api("POST", oneOf(random, "/drain", "/resume", "/resume", "/resume")+"?upstream="+u.address)
 		case 2:
@@ -101,17 +103,14 @@ func TestSoak(t *testing.T) {
 		case 3:
 			c.api("POST", "/pools/soak/switch?"+oneOf(random, "reset=true", "wait=100ms&backend="+oneOf(random, "blue", "green")+oneOf(random, "", "&over=100ms")))
 		case 4:
-			if random.IntN(40) > 0 {
-				continue
+			if step > 300 && random.IntN(60) == 0 {
+				c.load("text/caddyfile", c.caddyfile("%s", site(random, "adaptive_limit 1s", ""))).expect(t, 200)
+				for _, u := range pool {
+					u.does(runs(overloaded()))
+					c.api("POST", "/resume?upstream="+u.address)
+				}
+				c.soakSpike(step)
 			}
-			c.load("text/caddyfile", c.caddyfile("%s", site(random, "adaptive_limit 1s"))).expect(t, 200)
-			for _, u := range pool {
-				u.does(runs(overloaded))
-			}
-			var n atomic.Int64
-			stop := spike(t, func() { c.get(fmt.Sprintf("/spike/%d/%d/1", step, n.Add(1))) })
-			time.Sleep(4 * time.Second)
-			stop()
 		default:
 			u.does(runs(oneOf(random, behaviours...)))
 		}
@@ -124,7 +123,7 @@ func TestSoak(t *testing.T) {
 	t.Log(served, "requests served of", len(posts), "that reached an upstream")
 	between(t, "requests served", served, 20, len(posts))
 	mu.Unlock()
-	for _, event := range []string{"overload", "switched", "rolled_back", "cut_response"} {
+	for _, event := range []string{"overloaded", "switched", "rolled_back", "cut_response"} {
 		t.Log(strings.Count(c.log.String(), event), "log lines have", event)
 	}
 	eventually(t, "every slot and buffer is released", func() bool {
@@ -132,6 +131,15 @@ func TestSoak(t *testing.T) {
 	})
 	c.reload("resilient_proxy %s", inline.dead(t, "dead"))
 	c.awaitFootprint(baseline)
+}
+
+// soakSpike lasts for a moment past the start of an overload, unless the site's other options keep that from showing.
+func (c *instance) soakSpike(step int) {
+	var n atomic.Int64
+	defer spike(c.t, func() { c.get(fmt.Sprintf("/spike/%d/%d/1", step, n.Add(1))) })()
+	for start := time.Now(); time.Since(start) < 10*time.Second && !c.pools()[0].Overloaded; {
+		time.Sleep(time.Second)
+	}
 }
 
 func soakBody(path string) string {
