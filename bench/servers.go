@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"math/rand/v2"
 	"os"
 	"slices"
 	"strings"
@@ -13,8 +14,8 @@ import (
 )
 
 const (
-	// An app server that starts takes a core for a while, so each contender's operation comes this long after the last one's.
-	stagger = time.Second
+	// An app server that starts takes a core for a while. So few contenders run at once, and their operations are this far apart.
+	sideBySide, stagger = 3, 2 * time.Second
 	// A worker that is recycled lasts for this many requests.
 	recycleAfter = 150
 )
@@ -78,10 +79,12 @@ func servers() {
 			}
 			tallies := make([]tally, len(contenders))
 			for range *rounds {
-				for i, t := range operate(s, op, contenders) {
-					t.write(log, name, contenders[i].name)
-					tallies[i].add(t)
-					totals[i].add(t)
+				for group := range slices.Chunk(rand.Perm(len(contenders)), sideBySide) {
+					for i, t := range operate(s, op, contenders, group) {
+						t.write(log, name, contenders[i].name)
+						tallies[i].add(t)
+						totals[i].add(t)
+					}
 				}
 			}
 			row := []string{s.name, op.name}
@@ -101,13 +104,14 @@ func servers() {
 	printRow(twice...)
 }
 
-// operate is suffer, for real servers. It has no toll for a contender that lacks the protocol.
-func operate(s appServer, op operation, contenders []contender) map[int]toll {
+// operate is suffer, for real servers and the contenders that group lists. It has no toll for one that lacks the protocol.
+func operate(s appServer, op operation, contenders []contender, group []int) map[int]toll {
 	var mu sync.Mutex
 	var starts, runs sync.WaitGroup
 	tolls := make(map[int]toll)
-	starts.Add(len(contenders))
-	for i, c := range contenders {
+	starts.Add(len(group))
+	for turn, i := range group {
+		c := contenders[i]
 		runs.Go(func() {
 			if s.protocol == fastCGI && c.needs == "traefik" {
 				starts.Done()
@@ -121,7 +125,10 @@ func operate(s appServer, op operation, contenders []contender) map[int]toll {
 			proxy := c.start(to)
 			starts.Done()
 			starts.Wait()
-			time.Sleep(2*time.Second + time.Duration(i)*stagger) // the first is for the workers
+			time.Sleep(time.Second) // for the workers
+			if op.do != nil || op.maxRequests > 0 {
+				time.Sleep(time.Duration(turn) * stagger)
+			}
 			t := d.suffer(op, proxy)
 			mu.Lock()
 			defer mu.Unlock()
