@@ -83,6 +83,41 @@ func TestRestartIsHiddenUnderOtherOptions(t *testing.T) {
 	}
 }
 
+func TestRestartThatCutsOffAProbeIsHidden(t *testing.T) {
+	t.Parallel()
+	for name, probed := range map[string]http.HandlerFunc{
+		"before its response": hangs,
+		"in its body": func(w http.ResponseWriter, r *http.Request) {
+			w.(http.Flusher).Flush()
+			hangs(w, r)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			a := newUpstream(t, "A").on("/health", probed)
+			c := startCaddy(t, "resilient_proxy %s {\nhealth_uri /health\nhealth_body A\nhealth_interval 1h\nhealth_timeout 1m\n}", a)
+			eventually(t, "A is probed", func() bool { return a.probes.Load() == 1 })
+			c.goAway(a)
+			c.awaitState(a, "unhealthy")
+			expect := c.holds(5)
+			a.on("/health", nil).start()
+			expect("A")
+		})
+	}
+}
+
+func TestCheckedRestartBehindAPortForwarderIsHidden(t *testing.T) {
+	t.Parallel()
+	a, published := newUpstream(t, "A"), inline.dead(t, "forwarder")
+	defer must(mock.Forwarder(published.address, a.address)).Close()
+	c := startCaddy(t, "resilient_proxy %s {\nhealth_uri /health\n%s}", published, often)
+	c.goAway(a)
+	c.awaitState(published, "unhealthy")
+	expect := c.holds(5)
+	a.start()
+	expect("A")
+}
+
 func TestRestartOfAWholePoolIsHidden(t *testing.T) {
 	t.Parallel()
 	a, b, backup := newUpstreams(t)
@@ -275,6 +310,13 @@ func TestSomeRequestsAreNotHeld(t *testing.T) {
 			promptly(t, c.post).expect(t, 200, digest("pay"))
 		})
 	}
+	t.Run("failing open", func(t *testing.T) {
+		a := newUpstream(t, "A")
+		c := startCaddy(t, "resilient_proxy %s {\nhealth_uri /health\nfail_open\n%s}", a, often)
+		c.get("/").expect(t, 200)
+		c.awaitState(a.on("/health", resets), "unhealthy")
+		promptly(t, c.post).expect(t, 200, "A")
+	})
 	t.Run("alive, and failing its check", func(t *testing.T) {
 		a := newUpstream(t, "A")
 		c := startCaddy(t, "resilient_proxy %s {\nhealth_uri /health\n%s}", a, often)

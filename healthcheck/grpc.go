@@ -6,7 +6,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"io"
 	"net/http"
 	"net/url"
 	"strconv"
@@ -43,7 +42,7 @@ func (p *Probe) askGRPC(ctx context.Context, endpoint *transport.Endpoint) error
 	if res.StatusCode != http.StatusOK {
 		return fmt.Errorf("HTTP status %d", res.StatusCode)
 	}
-	frame, err = io.ReadAll(io.LimitReader(res.Body, maxGRPCAnswer))
+	frame, err = readBody(res, maxGRPCAnswer)
 	if err != nil {
 		return err
 	}

@@ -15,6 +15,7 @@ import (
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/http1"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
 )
 
@@ -54,11 +55,19 @@ func (p *Probe) askHTTP(ctx context.Context, endpoint *transport.Endpoint) error
 	case p.pattern == nil:
 		return nil
 	}
-	body, err := io.ReadAll(io.LimitReader(res.Body, cmp.Or(max(p.maxBody, 0), defaultMaxBody)))
+	body, err := readBody(res, cmp.Or(max(p.maxBody, 0), defaultMaxBody))
 	if err == nil && !p.pattern.Match(body) {
 		return errors.New("the body does not match health_body")
 	}
 	return err
+}
+
+func readBody(res *http.Response, limit int64) ([]byte, error) {
+	body, err := io.ReadAll(io.LimitReader(res.Body, limit))
+	if err != nil {
+		return nil, outcome.Cut(err)
+	}
+	return body, nil
 }
 
 func (p *Probe) newRequest(ctx context.Context, endpoint *transport.Endpoint, method string, uri *url.URL, body []byte) (*http.Request, error) {

@@ -54,10 +54,10 @@ func (p *Probe) ask(ctx context.Context, host *hosts.Host) hosts.Result {
 		result.NotReady = true
 	case ctx.Err() != nil || time.Since(result.Started) >= p.timeout:
 		result.Failure = fmt.Sprintf("%s: no answer in %v", p.kind, p.timeout)
-		result.Unreachable = p.kind == Connect || p.kind == TLS
+		result.Away = p.kind == Connect || p.kind == TLS
 	default:
 		if failure, ok := errors.AsType[*outcome.Error](err); ok {
-			err, result.Inconclusive, result.Unreachable = failure, failure.Class == outcome.Local, failure.Unreachable()
+			err, result.Inconclusive, result.Away = failure, failure.Class == outcome.Local, failure.Unreachable() || failure.HungUp()
 			if string(failure.Class) == p.kind {
 				err = failure.Err
 			}

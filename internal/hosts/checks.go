@@ -78,8 +78,8 @@ type Result struct {
 	Started  time.Time
 	Failure  string // "" unless it failed
 	NotReady bool
-	// Unreachable is true for a failure to connect.
-	Unreachable bool
+	// Away is true for a failure that a restart explains: no connection, or one that ended early.
+	Away bool
 	// Inconclusive is true for a failure that was this machine's own, such as a lack of descriptors.
 	Inconclusive bool
 }
@@ -112,7 +112,7 @@ func (r *Registry) Apply(check Check, fingerprint string, results ...Result) {
 		if returns {
 			h.pause = pause{}
 		}
-		news := result.Unreachable && v.failure != "" && !h.restarting
+		news := result.Away && v.failure != "" && !h.restarting
 		h.restarting = h.restarting || news
 		if returns || news || v.awaited != before.awaited || v.notReady != before.notReady || v.failure != before.failure {
 			if passed && h.Ejection.Cause == outlier.Unreachable {

@@ -200,7 +200,7 @@ func (r *run) probe(h *hosts.Host) hosts.Result {
 	defer cancel()
 	result := hosts.Result{Host: h, Started: time.Now()}
 	if !r.servers[h.Address].ping(ctx, 0) {
-		result.Failure, result.Unreachable = "no connection", true
+		result.Failure, result.Away = "no connection", true
 	}
 	return result
 }
