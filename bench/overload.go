@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"net"
-	"net/http"
 	"slices"
 	"strconv"
 	"strings"
@@ -134,14 +133,13 @@ func printLoad(l mock.Load, a app, patience time.Duration, cell func(mock.Score)
 
 // sendLoad makes the requests on their schedule.
 func sendLoad(l mock.Load, requests []mock.Request, p *process, patience time.Duration) []mock.Reply {
-	clients := make([]*http.Client, 1+floodBystanders)
+	clients := make([]*getClient, 1+floodBystanders)
 	for i := range clients {
-		dialer := new(net.Dialer)
+		clients[i] = &getClient{address: p.address}
 		if i > 0 {
-			dialer.LocalAddr = &net.TCPAddr{IP: net.IP{127, 0, 0, byte(1 + i)}}
+			clients[i].from = &net.TCPAddr{IP: net.IP{127, 0, 0, byte(1 + i)}}
 		}
-		clients[i] = &http.Client{Timeout: patience, Transport: &http.Transport{MaxIdleConnsPerHost: 10000, DialContext: dialer.DialContext}}
-		defer clients[i].CloseIdleConnections()
+		defer clients[i].close()
 	}
 	replies, begin := make([]mock.Reply, len(requests)), time.Now()
 	var sent sync.WaitGroup
@@ -155,8 +153,8 @@ func sendLoad(l mock.Load, requests []mock.Request, p *process, patience time.Du
 			path, query := r.Path()
 			for try := 0; try <= l.Retries && !replies[i].Served; try++ {
 				start := time.Now()
-				err := fetch(client, must(http.NewRequest(http.MethodGet, "http://"+p.address+path+"?"+query, nil)))
-				replies[i] = mock.Reply{Request: r, Served: err == nil, Took: time.Since(start), Ended: time.Since(begin)}
+				served := client.served(path+"?"+query, start.Add(patience))
+				replies[i] = mock.Reply{Request: r, Served: served, Took: time.Since(start), Ended: time.Since(begin)}
 			}
 		})
 	}
