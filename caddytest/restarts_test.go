@@ -345,6 +345,23 @@ func TestOnlySafeRequestsThatWereAtTheUpstreamAreRepeatedOnItsReturn(t *testing.
 	})
 }
 
+// Counted as latency, the wait would look like a queue, to which no request is repeated.
+func TestCheckOfANewConnectionIsNotTheUpstreamsLatency(t *testing.T) {
+	t.Parallel()
+	root, php := startPHP(t, 2, map[string]string{"index.php": `<?php if (@mkdir("once")) posix_kill(getmypid(), 9); echo "ok";`})
+	for name, proxy := range map[string]string{
+		"inline":   newUpstream(t, "A").does(times(1, resets)).address,
+		"net/http": fmt.Sprintf("%s {\n%s\n}", newUpstream(t, "B").does(times(1, resets)), netHTTP),
+		"FastCGI":  fmt.Sprintf("%s {\ntransport fastcgi {\nroot %s\nsplit .php\n}\n}", php, root),
+	} {
+		c := startCaddy(t, "resilient_proxy %s", proxy)
+		start := time.Now()
+		c.get("/index.php").expect(t, 200, "ok")
+		took := time.Since(start)
+		between(t, name+" latency", c.metric("caddy_resilient_proxy_latency_seconds_sum"), 1e-9, took.Seconds()-0.06)
+	}
+}
+
 func TestRestartBehindAPortForwarderLosesOnlyTheFirstPOST(t *testing.T) {
 	forEach(t, transports, func(t *testing.T, tr transport) {
 		for _, option := range []string{"", "lb_try_duration 15s"} {

@@ -33,6 +33,8 @@ type Trip interface {
 	// after ctx ends. If gate is not nil, it sends only once that has said yes.
 	// Closing the response's body must end a pending Read.
 	Do(ctx context.Context, gate func() bool) (*http.Response, *outcome.Error)
+	// CheckTime is how long Do waited to see a new connection stay open.
+	CheckTime() time.Duration
 }
 
 // Attempt is one try of one request on one upstream.
@@ -50,6 +52,7 @@ type Attempt struct {
 
 	trip     Trip
 	endedAt  time.Time
+	checked  time.Duration           // the trip's CheckTime
 	waited   time.Duration           // as hosts.Report has it
 	cancel   context.CancelCauseFunc // nil unless it ran beside others
 	reported bool                    // and so no other goroutine is still writing to it
@@ -62,6 +65,7 @@ type Attempt struct {
 
 func (a *Attempt) run(ctx context.Context, gate func() bool) {
 	a.Response, a.Err = a.trip.Do(ctx, gate)
+	a.checked = a.trip.CheckTime()
 	if a.Err != nil {
 		a.running = a.Err.Running
 	}

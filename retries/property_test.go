@@ -115,6 +115,8 @@ type fakeTrip struct {
 	random  *rand.Rand
 }
 
+func (*fakeTrip) CheckTime() time.Duration { return 0 }
+
 func (f *fakeTrip) Reserve() bool { return f.random.IntN(2) == 0 }
 
 func (f *fakeTrip) takes(ctx context.Context, choices ...time.Duration) bool {

@@ -194,12 +194,12 @@ func (r *Run) report(a *Attempt) {
 		a.Err = outcome.Invalid(fmt.Errorf("reading the request body: %w", body.Err))
 		a.Err.Sent = sent
 	}
-	report := hosts.Report{Err: a.Err, Waited: a.Took}
-	// The time that the client took to upload is not the upstream's.
+	// The time of our own check, or of the client's upload, would look like a queue in the upstream.
+	report := hosts.Report{Err: a.Err, Waited: a.Took - a.checked}
 	if r.Body != nil && body.EndedAt.IsZero() && a.delivered() {
 		report.Waited = -1
 	} else if body.EndedAt.After(a.Lease.Start) {
-		report.Waited = max(a.endedAt.Sub(body.EndedAt), 0)
+		report.Waited = min(max(a.endedAt.Sub(body.EndedAt), 0), report.Waited)
 	}
 	a.waited = report.Waited
 	if res := a.Response; res != nil {

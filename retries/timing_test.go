@@ -24,6 +24,7 @@ type alwaysBusy struct {
 func (*alwaysBusy) Describe(a *Attempt) *http.Request { return a.Request }
 func (*alwaysBusy) HasFallback() bool                 { return false }
 func (*alwaysBusy) Log(*Attempt)                      {}
+func (*alwaysBusy) CheckTime() time.Duration          { return 0 }
 func (*alwaysBusy) Reserve() bool                     { return true }
 
 func (s *alwaysBusy) Prepare(a *Attempt) (Trip, *outcome.Error) {

@@ -77,7 +77,7 @@ func (*client) Log(*retries.Attempt)                      {}
 
 func (c *client) Prepare(a *retries.Attempt) (retries.Trip, *outcome.Error) {
 	a.Request = c.http
-	return &trip{c.run.servers[a.Lease.Host.Address], c, rand.New(rand.NewPCG(c.random.Uint64(), 0)), a.Fresh}, nil
+	return &trip{upstream: c.run.servers[a.Lease.Host.Address], client: c, random: rand.New(rand.NewPCG(c.random.Uint64(), 0)), fresh: a.Fresh}, nil
 }
 
 // finish makes the request. Stock is also charged the load that we are allowed to add, though its request has still failed:

@@ -168,8 +168,8 @@ func (u *upstream) finish(j *job) {
 	u.startWork()
 }
 
-// connect reports whether it reused a connection.
-func (u *upstream) connect(ctx context.Context, fresh bool) (reused bool, err *outcome.Error) {
+// connect reports whether it reused a connection, and how long it checked a new one.
+func (u *upstream) connect(ctx context.Context, fresh bool) (reused bool, checked time.Duration, err *outcome.Error) {
 	u.mu.Lock()
 	effect := u.effect()
 	if reused = u.idle > 0 && !fresh && !unreachable(effect); reused {
@@ -179,24 +179,24 @@ func (u *upstream) connect(ctx context.Context, fresh bool) (reused bool, err *o
 	}
 	checks := u.hungUp && !u.asStock && !reused
 	if checks && !unreachable(effect) {
-		u.hungUp = false
+		u.hungUp, checked = false, acceptWait
 	}
 	u.mu.Unlock()
 	switch {
 	case effect == "down behind a forwarder" && checks:
-		return false, outcome.Dial(outcome.ErrClosedAtOnce)
-	case checks && !unreachable(effect) && !sleep(ctx, acceptWait):
-		return false, outcome.Interrupted(ctx)
+		return false, 0, outcome.Dial(outcome.ErrClosedAtOnce)
+	case checked > 0 && !sleep(ctx, checked):
+		return false, 0, outcome.Interrupted(ctx)
 	case effect == "down":
-		return false, outcome.Dial(syscall.ECONNREFUSED)
+		return false, 0, outcome.Dial(syscall.ECONNREFUSED)
 	case effect == "bad certificate":
-		return false, outcome.Handshake(new(tls.CertificateVerificationError{Err: io.EOF}))
+		return false, 0, outcome.Handshake(new(tls.CertificateVerificationError{Err: io.EOF}))
 	case effect == "drops SYNs" && sleep(ctx, dialTimeout):
-		return false, outcome.Dial(os.ErrDeadlineExceeded)
+		return false, 0, outcome.Dial(os.ErrDeadlineExceeded)
 	case ctx.Err() != nil:
-		return false, outcome.Interrupted(ctx)
+		return false, 0, outcome.Interrupted(ctx)
 	}
-	return reused, nil
+	return reused, checked, nil
 }
 
 // sleep reports whether ctx lasted that long.
@@ -219,10 +219,13 @@ func latency(random *rand.Rand) { time.Sleep(time.Duration(50_000 + random.IntN(
 // trip is a fake round trip.
 type trip struct {
 	*upstream
-	client *client
-	random *rand.Rand
-	fresh  bool
+	client  *client
+	random  *rand.Rand
+	fresh   bool
+	checked time.Duration
 }
+
+func (t *trip) CheckTime() time.Duration { return t.checked }
 
 func (t *trip) Reserve() bool {
 	t.mu.Lock()
@@ -244,7 +247,8 @@ func (t *trip) Do(ctx context.Context, gate func() bool) (*http.Response, *outco
 func (t *trip) once(ctx context.Context, gate func() bool) (*http.Response, *outcome.Error) {
 	latency(t.random)
 	defer latency(t.random)
-	reused, err := t.connect(ctx, t.fresh)
+	reused, checked, err := t.connect(ctx, t.fresh)
+	t.checked = checked
 	if err != nil {
 		return nil, err
 	}
@@ -348,7 +352,7 @@ func (u *upstream) dropDeadIdle() {
 // A probe and a ping may begin at one instant, so each has its own kind, and they share no randomness.
 func (u *upstream) ping(ctx context.Context, kind uint64) bool {
 	latency(rand.New(rand.NewPCG(u.seed<<16|uint64(u.index)<<1|kind, uint64(time.Since(u.start)))))
-	_, err := u.connect(ctx, true)
+	_, _, err := u.connect(ctx, true)
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	return err == nil && u.effect() != "down behind a forwarder"

@@ -51,9 +51,13 @@ func (t *Trip) doOnNewConn(ctx context.Context, gate func() bool) (*http.Respons
 		t.Endpoint.Pool.CloseOne()
 	}
 	t.dialedAt = time.Now()
+	checks := t.Endpoint.accepts.Pending() > 0
 	socket, failure := t.Client.connect(ctx, t.Endpoint)
 	if failure != nil {
 		return nil, failure
+	}
+	if checks {
+		t.checkTime = time.Since(t.dialedAt)
 	}
 	defer t.Endpoint.Pool.AwaitAccept()()
 	watcher := t.Client.newWatcher(socket, t.Endpoint)

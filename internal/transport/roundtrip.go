@@ -27,11 +27,12 @@ const (
 func (t *Trip) doTransport(ctx context.Context, gate func() bool) (*http.Response, *outcome.Error) {
 	t.usedTransport = true
 	t.Client.Yield()
-	start := time.Now()
-	if t.Client.IsFastCGI() && t.Endpoint.accepts.Pending() > 0 { // it has a dialer of its own
+	start, checks := time.Now(), t.Endpoint.accepts.Pending() > 0
+	if checks && t.Client.IsFastCGI() { // it has a dialer of its own
 		if failure := t.Client.Ping(ctx, t.Endpoint, false); failure != nil {
 			return nil, failure
 		}
+		t.checkTime = time.Since(start)
 	}
 	var dials, goAways int32
 	for {
@@ -48,6 +49,9 @@ func (t *Trip) doTransport(ctx context.Context, gate func() bool) (*http.Respons
 			err = context.Cause(ctx)
 		}
 		failure, again := rt.classify(err)
+		if checks && !rt.gotConnAt.IsZero() {
+			t.checkTime = rt.gotConnAt.Sub(start)
+		}
 		if failure == nil {
 			t.Endpoint.Pool.NoteResponse(res)
 			t.Endpoint.warmUntil.Store(int64(time.Since(epoch) + warmFor))

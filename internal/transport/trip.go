@@ -34,6 +34,7 @@ type Trip struct {
 	handover      atomic.Pointer[tls.Conn] // for dialTLS
 	usedTransport bool
 	dialedAt      time.Time // zero unless it has a new connection
+	checkTime     time.Duration
 }
 
 // Reserve takes an idle connection if it can, so Do must follow.
@@ -82,6 +83,9 @@ func (t *Trip) Do(ctx context.Context, gate func() bool) (res *http.Response, er
 	return res, nil
 }
 
+// CheckTime is how long Do waited to see a new connection stay open.
+func (t *Trip) CheckTime() time.Duration { return t.checkTime }
+
 func (t *Trip) do(ctx context.Context, gate func() bool) (*http.Response, *outcome.Error) {
 	if t.conn != nil || t.isInline() {
 		return t.doInline(ctx, gate)
@@ -96,7 +100,7 @@ func (t *Trip) Recycle() (rawHeader string, ok bool) {
 	}
 	rawHeader, ok = t.Exchange.Recycle()
 	if ok {
-		t.Client, t.Endpoint, t.dialedAt = nil, nil, time.Time{}
+		t.Client, t.Endpoint, t.dialedAt, t.checkTime = nil, nil, time.Time{}, 0
 	}
 	return rawHeader, ok
 }
