@@ -3,7 +3,6 @@ package main
 import (
 	"cmp"
 	"embed"
-	"net"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -19,8 +18,8 @@ import (
 // startWorkers is an app whose workers take requests in order, and do not notice a client that has left.
 func startWorkers(l mock.Load) (address string, stop func()) {
 	workers, stopped := make(chan struct{}, cmp.Or(l.Workers, 1<<30)), make(chan struct{})
-	listener := must(net.Listen("tcp", mock.FreeAddress()))
-	server := &http.Server{Handler: http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+	address = mock.FreeAddress()
+	stopServer := serveAt(address, http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
 		micros := func(name string) time.Duration {
 			return time.Duration(must(strconv.Atoi(r.FormValue(name)))) * time.Microsecond
 		}
@@ -36,11 +35,10 @@ func startWorkers(l mock.Load) (address string, stop func()) {
 			<-workers
 		}
 		time.Sleep(micros("idle"))
-	})}
-	go func() { _ = server.Serve(listener) }()
-	return listener.Addr().String(), func() {
+	}))
+	return address, func() {
 		close(stopped)
-		_ = server.Close()
+		stopServer()
 	}
 }
 

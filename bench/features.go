@@ -55,6 +55,7 @@ func features() {
 		name, site, proxy string
 		load              load
 	}{
+		{"No options", "", plain, get1k},
 		{"TLS clients", tlsSite, plain, wrk("https", "/1k", 64)},
 		{"HTTP/2 clients", tlsSite, plain, http2Load},
 		{"TLS upstreams", "", each("https://$item ", o.secure) + "{\ntransport http {\ntls_trust_pool file " + certificate + "\n}\n}", get1k},
@@ -88,9 +89,15 @@ func features() {
 
 // serve runs an upstream until the benchmark ends.
 func serve(handler http.Handler) string {
-	listener := must(net.Listen("tcp", mock.FreeAddress()))
-	go func() { _ = http.Serve(listener, handler) }()
-	return listener.Addr().String()
+	address := mock.FreeAddress()
+	serveAt(address, handler)
+	return address
+}
+
+func serveAt(address string, handler http.Handler) (stop func()) {
+	listener, server := must(net.Listen("tcp", address)), &http.Server{Handler: handler}
+	go func() { _ = server.Serve(listener) }()
+	return func() { _ = server.Close() }
 }
 
 func startGRPC() string {

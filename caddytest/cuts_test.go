@@ -9,30 +9,12 @@ import (
 	"sync/atomic"
 	"testing"
 	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/mock"
 )
 
-// cutWriter breaks its response after so many bytes of the body, once proceed lets it.
-type cutWriter struct {
-	http.ResponseWriter
-	left    int
-	proceed <-chan struct{} // nil for at once
-}
-
-func (w *cutWriter) Write(p []byte) (int, error) {
-	if len(p) <= w.left {
-		w.left -= len(p)
-		return w.ResponseWriter.Write(p)
-	}
-	_, _ = w.ResponseWriter.Write(p[:w.left])
-	_ = http.NewResponseController(w.ResponseWriter).Flush()
-	if w.proceed != nil {
-		<-w.proceed
-	}
-	panic(http.ErrAbortHandler)
-}
-
 func cutsAfter(n int, handler http.HandlerFunc) http.HandlerFunc {
-	return func(w http.ResponseWriter, r *http.Request) { handler(&cutWriter{w, n, nil}, r) }
+	return func(w http.ResponseWriter, r *http.Request) { handler(&mock.CutWriter{ResponseWriter: w, Left: n}, r) }
 }
 
 func sized(body string, headers ...string) http.HandlerFunc {
@@ -147,7 +129,7 @@ func TestDownloadIsResumedAfterARestart(t *testing.T) {
 	content, proceed := noise(2<<20), make(chan struct{})
 	defer close(proceed)
 	a := newUpstream(t, "A").does(inTurn(func(w http.ResponseWriter, r *http.Request) {
-		file(content, `"v1"`)(&cutWriter{w, 1 << 20, proceed}, r)
+		file(content, `"v1"`)(&mock.CutWriter{ResponseWriter: w, Left: 1 << 20, Proceed: proceed}, r)
 	}, file(content, `"v1"`)))
 	c := startCaddy(t, "resilient_proxy %s", a)
 	_, in := c.dial(request("GET /", "", ""))

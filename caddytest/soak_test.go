@@ -64,7 +64,8 @@ func TestSoak(t *testing.T) {
 		u.does(runs(good))
 	}
 	site := func(random *rand.Rand, limit, timeout string) string {
-		return fmt.Sprintf("resilient_proxy {\nname soak\nbackend blue %s %s\nbackend green %s\nlb_retry_match method GET PUT\n%s\n%s\n%s\n%s\n%s\n}",
+		layout := oneOf(random, "backend blue %s %s\nbackend green %s", "backend blue %s %s\nbackend green %s", "to %s %s %s")
+		return fmt.Sprintf("resilient_proxy {\nname soak\n"+layout+"\nlb_retry_match method GET PUT\n%s\n%s\n%s\n%s\n%s\n}",
 			pool[0], oneOf(random, pool[2].address, pool[2].address, ""), pool[1], limit,
 			oneOf(random, "", "hedge", "hedge 5ms\nlb_retries 3", "retry_on errors 503\nretry_timeout 300ms", "lb_try_duration 300ms\nunhealthy_request_count 2"),
 			oneOf(random, "", "health_check connect\nfail_open\n"+often, "ready_uri /ready\nready_header", "fail_duration 200ms\nslow_start 1s"),

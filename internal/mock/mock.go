@@ -52,6 +52,26 @@ func Reset(w http.ResponseWriter) {
 	_ = conn.Close()
 }
 
+// CutWriter breaks its response after so many bytes of the body, once Proceed lets it.
+type CutWriter struct {
+	http.ResponseWriter
+	Left    int
+	Proceed <-chan struct{} // nil for at once
+}
+
+func (w *CutWriter) Write(p []byte) (int, error) {
+	if len(p) <= w.Left {
+		w.Left -= len(p)
+		return w.ResponseWriter.Write(p)
+	}
+	_, _ = w.ResponseWriter.Write(p[:w.Left])
+	_ = http.NewResponseController(w.ResponseWriter).Flush()
+	if w.Proceed != nil {
+		<-w.Proceed
+	}
+	panic(http.ErrAbortHandler)
+}
+
 // EchoWebSocket returns each message to its sender.
 func EchoWebSocket(w http.ResponseWriter, r *http.Request) {
 	conn, err := websocket.Accept(w, r, &websocket.AcceptOptions{InsecureSkipVerify: true})
