@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -216,7 +217,10 @@ func TestResponseIsNotKeptBackPastTheReplayCap(t *testing.T) {
 	a.on("/upload", hangs).does(cutsAfter(5, sized(noise(200_000))))
 	c := startCaddy(t, "resilient_proxy %s %s {\nlb_policy first\noutlier_ejection off\nretry_buffer 256MiB\n}", a, b)
 	conn, _ := c.dial(request("GET /upload", fmt.Sprint("Content-Length: ", replayCap-1000), "", ""))
-	must(conn.Write(make([]byte, replayCap-1000)))
+	for part := range slices.Chunk(make([]byte, replayCap-1000), 1<<20) {
+		check(conn.SetDeadline(time.Now().Add(patience))) // the whole can take longer under the race detector
+		must(conn.Write(part))
+	}
 	eventually(t, "the upload is recorded", func() bool { return c.metric("caddy_resilient_proxy_recorded_bytes") > replayCap-200_000 })
 	equal(t, "error", c.get("/").err, io.ErrUnexpectedEOF)
 	equal(t, "requests at B", b.count(), 0)
