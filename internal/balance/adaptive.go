@@ -24,7 +24,7 @@ func pickAdaptively[M Member](r *Request, g *Rotation, members []M, now time.Tim
 	if errsMore || tests || rival.Record.Queueing(now) {
 		return first
 	}
-	ratio := rival.Record.Cost(r.Explores, now) / drawn.Record.Cost(r.Explores, now)
+	ratio := rival.Record.Cost(drawn.Record, r.Explores, now) / drawn.Record.Cost(rival.Record, r.Explores, now)
 	load := func(c *Candidate) float64 { return 1 + float64(c.Record.Load(now))/c.Weight }
 	// An error is often quick, so it makes an upstream look idle.
 	if loads := load(rival) / load(drawn); loads > 1 || rival.Record.Errors() <= drawn.Record.Errors()+errorsNoise {

@@ -104,20 +104,20 @@ func TestSlownessIsJudgedAgainstTheRoute(t *testing.T) {
 	p.begin(a, "/report")
 	p.begin(a, "/never-answered")
 	p.now = p.now.Add(1900 * ms)
-	if cost := a.Cost(true, p.now); cost != 1 {
+	if cost := a.Cost(new(Record), true, p.now); cost != 1 {
 		t.Errorf("a report and a long poll cost %v", cost)
 	}
 	p.begin(a, "/")
-	if cost := a.Cost(true, p.now.Add(time.Second)); cost < 50 {
+	if cost := a.Cost(new(Record), true, p.now.Add(time.Second)); cost < 50 {
 		t.Errorf("a second's silence on a quick route costs %v", cost)
 	}
 	for range 3 {
 		p.send(b, "/", Success, 300*ms)
 	}
-	if cost := b.Cost(true, p.now); cost < 10 {
+	if cost := b.Cost(new(Record), true, p.now); cost < 10 {
 		t.Errorf("three slow answers cost %v", cost)
 	}
-	if p.send(b, "/", Success, 10*ms); b.Cost(true, p.now) != 1 {
+	if p.send(b, "/", Success, 10*ms); b.Cost(new(Record), true, p.now) != 1 {
 		t.Error("a normal answer does not clear it")
 	}
 }
@@ -130,7 +130,7 @@ func TestSpreadAndStallsAreNotSlowness(t *testing.T) {
 		if random.IntN(30) == 0 {
 			took += float64(time.Second)
 		}
-		if p.send(r, "/", Success, time.Duration(took)); r.Cost(true, p.now) > 1 || r.Overloaded(p.now) {
+		if p.send(r, "/", Success, time.Duration(took)); r.Cost(new(Record), true, p.now) > 1 || r.Overloaded(p.now) {
 			slow++
 		}
 	}
@@ -176,5 +176,25 @@ func TestHedgeDelayIgnoresStalls(t *testing.T) {
 	p.send(a, "/", Success, time.Second)
 	if got := p.Peek(RouteKey("GET", "/")).HedgeDelay(p.now); got != 20*ms {
 		t.Errorf("got %v, want 20ms", got)
+	}
+}
+
+func TestSilenceThatAPeerSharesDoesNotCount(t *testing.T) {
+	for _, test := range []struct {
+		peerLater   time.Duration
+		least, most float64
+	}{{0, 1, 1.1}, {2800 * ms, 20, 1000}} {
+		p, a, b := newPool()
+		for range 20 {
+			p.send(a, "/report", Success, 100*ms)
+			p.send(b, "/report", Success, 100*ms)
+		}
+		end := p.now.Add(3 * time.Second)
+		p.begin(a, "/")
+		p.now = p.now.Add(test.peerLater)
+		p.begin(b, "/report")
+		if ratio := a.Cost(b, true, end) / b.Cost(a, true, end); ratio < test.least || ratio > test.most {
+			t.Errorf("with a peer that fell silent %v later, it costs %.2f times as much", test.peerLater, ratio)
+		}
 	}
 }

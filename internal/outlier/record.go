@@ -105,14 +105,14 @@ func (r *Record) End(a Attempt, result Result, took time.Duration, now time.Time
 	}
 }
 
-// Cost is how many times worse a choice the upstream is than a sound one with the same load. A request that
-// cannot be retried is wary of a single failure. One that explores ignores that, and so finds out whether there are more.
-func (r *Record) Cost(explores bool, now time.Time) float64 {
+// Cost is how many times worse a choice the upstream is than a sound one with the same load, but for a silence that peer shares.
+// A request that cannot be retried is wary of a single failure. One that explores ignores that, and so finds out whether there are more.
+func (r *Record) Cost(peer *Record, explores bool, now time.Time) float64 {
 	penalty := 1 + 4*math.Max(0, r.evidence-1)
 	if !explores && r.alone {
 		penalty = 1 + 20*r.evidence
 	}
-	return penalty * r.slowness(now)
+	return penalty * r.slowness(peer, now)
 }
 
 // Neglected reports whether it has been avoided for so long that it may have recovered.

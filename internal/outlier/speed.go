@@ -78,15 +78,23 @@ func (r *Record) noteSpeed(route *Route, took time.Duration, answered bool) {
 }
 
 // slowness is how many times slower than its peers it seems to be, and at least 1.
-func (r *Record) slowness(now time.Time) float64 {
+func (r *Record) slowness(peer *Record, now time.Time) float64 {
 	slowness := 1.0
 	if r.slowAnswers > 0 {
 		slowness = min(r.slowRatio, math.Pow(slownessStep, float64(r.slowAnswers)))
 	}
-	if route := r.silence.Route; r.silent(now) {
-		slowness = max(slowness, ratio(now.Sub(r.silence.since), min(route.longest, cmp.Or(route.calm.least, route.longest))))
+	if !r.silent(now) {
+		return slowness
 	}
-	return slowness
+	route := r.silence.Route
+	silence := ratio(now.Sub(r.silence.since), min(route.longest, cmp.Or(route.calm.least, route.longest)))
+	// When all stop together, as with their database, it is chance which of them was asked for the quickest route.
+	if peer.silent(now) {
+		due, _ := r.silence.due()
+		peerDue, _ := peer.silence.due()
+		silence = min(silence, ratio(now.Sub(due), now.Sub(peerDue)))
+	}
+	return max(slowness, silence)
 }
 
 // GaveUpOn reports whether an abandoned attempt had waited far longer than its route takes, so that it counts as a failure.
