@@ -36,7 +36,7 @@ func (p *parser) parseBackend(l line) error {
 	if len(head) < 2 {
 		return l.wrap(errors.New("backend: expected backend <name> [<upstreams...>]"))
 	}
-	b := backendBlock{Backend: &Backend{Backend: upstreams.Backend{Name: head[1].Text}}}
+	b := backendBlock{Backend: &Backend{Name: head[1].Text}}
 	if strings.ContainsAny(b.Name, ":/") {
 		return l.wrap(fmt.Errorf("backend: expected a name before the upstreams, got the address %q", b.Name))
 	}
@@ -87,7 +87,7 @@ func (p *parser) parseBackup(l line) error {
 		return err
 	}
 	if p.backup == nil {
-		p.backup = &Backend{Backend: upstreams.Backend{Name: "backup", Priority: 1}}
+		p.backup = &Backend{Name: "backup", Priority: 1}
 	}
 	return p.addBackend(backendBlock{Backend: p.backup, sources: []line{l.renamed("to")}}, l)
 }

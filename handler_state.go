@@ -67,23 +67,21 @@ func (s *handlerState) provision(ctx caddy.Context, h *Handler) (err error) {
 
 func (s *handlerState) provisionPool(ctx caddy.Context, h *Handler, lb *LoadBalancing, health *healthcheck.Config) (err error) {
 	s.pool = upstreams.Config{
-		Name:        h.Name,
-		Named:       h.Name != "",
-		Backends:    groups(s.backends),
-		Failover:    *cmp.Or(h.Failover, new(upstreams.Failover)),
-		FailOpen:    h.FailOpen,
-		Logger:      s.proxy.Logger,
-		Overload:    h.AdaptiveLimit,
-		MaxRequests: h.MaxRequests,
-		SlowStart:   time.Duration(h.SlowStart),
-		Rules: hosts.Rules{
-			EjectUnreachable: h.OutlierEjection == nil || *h.OutlierEjection,
-			HidesFaults:      lb.hidesFaults(),
-			LearnsLimit:      h.AdaptiveLimit != nil,
-			StreamCloseDelay: time.Duration(h.StreamCloseDelay),
-			Passive:          *cmp.Or(health.Passive, new(reverseproxy.PassiveHealthChecks)),
-			Notify:           s.announce,
-		},
+		Name:             h.Name,
+		Named:            h.Name != "",
+		Backends:         groups(s.backends),
+		Failover:         *cmp.Or(h.Failover, new(upstreams.Failover)),
+		FailOpen:         h.FailOpen,
+		Logger:           s.proxy.Logger,
+		Overload:         h.AdaptiveLimit,
+		MaxRequests:      h.MaxRequests,
+		SlowStart:        time.Duration(h.SlowStart),
+		EjectUnreachable: h.OutlierEjection == nil || *h.OutlierEjection,
+		HidesFaults:      lb.hidesFaults(),
+		LearnsLimit:      h.AdaptiveLimit != nil,
+		StreamCloseDelay: time.Duration(h.StreamCloseDelay),
+		Passive:          *cmp.Or(health.Passive, new(reverseproxy.PassiveHealthChecks)),
+		Notify:           s.announce,
 	}
 	if lb.hidesFaults() && lb.TryDuration == 0 {
 		s.pool.Hold, s.pool.AlwaysHold = time.Duration(*cmp.Or(h.Hold, new(caddy.Duration(outage.DefaultHold)))), h.Hold != nil

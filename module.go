@@ -136,7 +136,7 @@ func (h *Handler) allBackends() []*Backend {
 	if len(h.Backends) > 0 && len(h.Upstreams) == 0 && h.DynamicUpstreamsRaw == nil {
 		return h.Backends
 	}
-	implicit := &Backend{Backend: upstreams.Backend{Name: upstreams.DefaultBackend, Implicit: true, Upstreams: h.Upstreams, DynamicUpstreamsRaw: h.DynamicUpstreamsRaw}}
+	implicit := &Backend{Name: upstreams.DefaultBackend, Implicit: true, Upstreams: h.Upstreams, DynamicUpstreamsRaw: h.DynamicUpstreamsRaw}
 	return append([]*Backend{implicit}, h.Backends...)
 }
 

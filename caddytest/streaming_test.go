@@ -3,6 +3,7 @@ package caddytest
 import (
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
 	"strings"
 	"testing"
@@ -28,9 +29,7 @@ func TestStreamsAreFlushedAtOnce(t *testing.T) {
 	forEach(t, transports, func(t *testing.T, tr transport) {
 		events := make(chan string)
 		a := tr.upstream(t, "A").does(func(w http.ResponseWriter, r *http.Request) {
-			for name, values := range r.URL.Query() {
-				w.Header()[name] = values
-			}
+			maps.Copy(w.Header(), r.URL.Query())
 			for range 2 {
 				w.(http.Flusher).Flush()
 				_, _ = io.WriteString(w, <-events)

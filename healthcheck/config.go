@@ -174,9 +174,7 @@ func (c *Config) Provision(ctx caddy.Context, traffic *transport.Client) (probes
 		ready := base
 		ready.check, ready.kind, ready.interval = hosts.Readiness, "ready_uri", cmp.Or(time.Duration(r.Interval), time.Second)
 		ready.uri, _ = url.Parse(r.URI)
-		ready.fingerprint = fingerprint(Active{Scheme: base.scheme, ActiveHealthChecks: reverseproxy.ActiveHealthChecks{
-			URI: r.URI, Upstream: a.Upstream, Port: a.Port, Headers: a.Headers,
-		}})
+		ready.fingerprint = fingerprint(Active{Scheme: base.scheme, URI: r.URI, Upstream: a.Upstream, Port: a.Port, Headers: a.Headers})
 		probes[hosts.Readiness] = &ready
 	}
 	for _, p := range probes {

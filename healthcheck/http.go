@@ -113,7 +113,7 @@ func (s sender) RoundTrip(req *http.Request) (*http.Response, error) {
 	}
 	ctx := context.WithValue(req.Context(), caddyhttp.OriginalRequestCtxKey, *out)
 	for fresh := false; ; fresh = true {
-		trip := transport.Trip{Client: s.client, Endpoint: s.endpoint, Exchange: http1.Exchange{Request: out, Body: body}, Fresh: fresh}
+		trip := transport.Trip{Client: s.client, Endpoint: s.endpoint, Request: out, Body: body, Fresh: fresh}
 		res, err := trip.Do(ctx, nil)
 		if err == nil {
 			return res, nil

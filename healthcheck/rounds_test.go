@@ -31,14 +31,13 @@ func probing(t *testing.T, size int, failOpen *failopen.Policy, answer func(port
 	for n := range size {
 		b.Upstreams = append(b.Upstreams, &reverseproxy.Upstream{Dial: fmt.Sprint("127.0.0.1:", n+1)})
 	}
-	config := upstreams.Config{Backends: []*upstreams.Backend{b}, FailOpen: failOpen}
-	config.Notify = func(c hosts.Change) {
+	config := upstreams.Config{Backends: []*upstreams.Backend{b}, FailOpen: failOpen, Notify: func(c hosts.Change) {
 		mu.Lock()
 		defer mu.Unlock()
 		if c.State == hosts.Unhealthy {
 			downs[c.At.Sub(start)]++
 		}
-	}
+	}}
 	config.Checks[hosts.Liveness] = hosts.CheckConfig{Fingerprint: "test", Fails: 1, Passes: 1}
 	config.Policy, _ = balance.Load(caddy.Context{}, nil)
 	if err := b.Provision(caddy.Context{}, new(transport.Client)); err != nil {

@@ -66,13 +66,11 @@ type world struct {
 func newWorld(t *testing.T, random *rand.Rand) *world {
 	ms := func(choices ...time.Duration) time.Duration { return oneOf(random, choices...) * time.Millisecond }
 	p := &Policy{
-		Config: Config{
-			On:      oneOf(random, nil, nil, []string{"5xx", "errors"}, []string{"timeout"}),
-			Buffer:  oneOf(random, nil, new(int64(0)), new(int64(5000)), new(int64(100_000))),
-			Timeout: caddy.Duration(ms(0, 0, 400)),
-			Hedge:   oneOf(random, nil, &Hedge{}, &Hedge{Delay: caddy.Duration(ms(20))}),
-			Budget:  oneOf(random, nil, &Budget{Percent: new(10.0), PerSecond: new(0.2)}),
-		},
+		On:         oneOf(random, nil, nil, []string{"5xx", "errors"}, []string{"timeout"}),
+		Buffer:     oneOf(random, nil, new(int64(0)), new(int64(5000)), new(int64(100_000))),
+		Timeout:    caddy.Duration(ms(0, 0, 400)),
+		Hedge:      oneOf(random, nil, &Hedge{}, &Hedge{Delay: caddy.Duration(ms(20))}),
+		Budget:     oneOf(random, nil, &Budget{Percent: new(10.0), PerSecond: new(0.2)}),
 		MaxRetries: oneOf(random, nil, nil, new(0), new(1), new(4)), TryDuration: ms(0, 0, 700), TryInterval: ms(0, 0, 30),
 		Match:   oneOf(random, nil, caddyhttp.MatcherSets{{caddyhttp.MatchMethod{"PUT"}}}),
 		CanRace: random.IntN(3) > 0, CanHedge: true, ReadyHeader: true,
@@ -82,8 +80,8 @@ func newWorld(t *testing.T, random *rand.Rand) *world {
 	}
 	ejects := random.IntN(2) == 0
 	config := upstreams.Config{
-		FailOpen: oneOf(random, nil, &failopen.Policy{}),
-		Rules:    hosts.Rules{EjectUnreachable: ejects, EjectFaulty: ejects, Passive: reverseproxy.PassiveHealthChecks{UnhealthyRequestCount: oneOf(random, 0, 2), FailDuration: caddy.Duration(ms(0, 100))}},
+		FailOpen:         oneOf(random, nil, &failopen.Policy{}),
+		EjectUnreachable: ejects, EjectFaulty: ejects, Passive: reverseproxy.PassiveHealthChecks{UnhealthyRequestCount: oneOf(random, 0, 2), FailDuration: caddy.Duration(ms(0, 100))},
 	}
 	return &world{t: t, policy: p, history: history.New(), pool: newPool(t, config, 1+random.IntN(4), random.IntN(2)), inFlight: make(map[string]int)}
 }

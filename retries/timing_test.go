@@ -48,7 +48,7 @@ func TestWaitsBetweenAttempts(t *testing.T) {
 	}{
 		"untried first, with no wait": {Policy{Config: on503, MaxRetries: new(3)}, 3, "", [][2]time.Duration{{0, 0}, {0, 0}, {25 * ms, 38 * ms}}},
 		"doubling up to max": {
-			Policy{Config: Config{On: on503.On, BackoffBase: caddy.Duration(100 * ms), BackoffMax: caddy.Duration(600 * ms)}, MaxRetries: new(4)},
+			Policy{On: on503.On, BackoffBase: caddy.Duration(100 * ms), BackoffMax: caddy.Duration(600 * ms), MaxRetries: new(4)},
 			1, "", [][2]time.Duration{{100 * ms, 150 * ms}, {200 * ms, 300 * ms}, {400 * ms, 600 * ms}, {400 * ms, 600 * ms}},
 		},
 		"lb_try_interval":            {Policy{Config: on503, MaxRetries: new(2), TryInterval: 70 * ms}, 1, "", [][2]time.Duration{{70 * ms, 70 * ms}, {70 * ms, 70 * ms}}},

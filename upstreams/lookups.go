@@ -34,7 +34,7 @@ type memberSet struct {
 }
 
 func (p *Pool) newMemberSet(b *backend, e discovery.Expansion, snapshot hosts.Snapshot) *memberSet {
-	set := &memberSet{Set: members.Set{Expansion: e, Source: &b.source, Dropped: p.closed}, backend: b}
+	set := &memberSet{Expansion: e, Source: &b.source, Dropped: p.closed, backend: b}
 	set.HurryLookups = func(interval time.Duration, now time.Time) {
 		if set.Hurry(interval) {
 			p.refresh(set, now)

@@ -128,12 +128,13 @@ func TestSelectionFollowsTheModel(t *testing.T) {
 
 func checkAgainstModel(t *testing.T, seed uint64) {
 	dice := rand.New(rand.NewPCG(seed, 0))
-	m := model{conditions: make(map[string]string), Config: Config{
-		Failover: Failover{dice.IntN(2) == 0, dice.IntN(2) == 0},
-		FailOpen: []*failopen.Policy{nil, {}, {Percent: 60}}[dice.IntN(3)],
-		Policy:   policy(t, []string{"adaptive", "random", "round_robin", "least_conn", "first"}[dice.IntN(5)]),
-		Rules:    hosts.Rules{EjectUnreachable: true, EjectFaulty: true},
-	}}
+	m := model{
+		conditions:       make(map[string]string),
+		Failover:         Failover{dice.IntN(2) == 0, dice.IntN(2) == 0},
+		FailOpen:         []*failopen.Policy{nil, {}, {Percent: 60}}[dice.IntN(3)],
+		Policy:           policy(t, []string{"adaptive", "random", "round_robin", "least_conn", "first"}[dice.IntN(5)]),
+		EjectUnreachable: true, EjectFaulty: true,
+	}
 	m.Checks[hosts.Liveness].Fingerprint = "test"
 	for id := range 1 + dice.IntN(4) {
 		b := staticBackend(id, dice.IntN(4))

@@ -26,7 +26,7 @@ func acquire(t *testing.T, p *Pool) *Lease {
 
 func TestEjectionDoublesAndGivesOneTrial(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		p, start := newTestPool(t, Config{Backends: []*Backend{staticBackend(0, 2)}, Policy: policy(t, "first"), Rules: hosts.Rules{EjectUnreachable: true, EjectFaulty: true}}), time.Now()
+		p, start := newTestPool(t, Config{Backends: []*Backend{staticBackend(0, 2)}, Policy: policy(t, "first"), EjectUnreachable: true, EjectFaulty: true}), time.Now()
 		var trials []time.Duration
 		for time.Since(start) < 36*time.Second {
 			lease, other := acquire(t, p), acquire(t, p)

@@ -1,5 +1,5 @@
 // A cluster that replaces a worker as pm2 does: the old one leaves once the new one listens.
-const cluster = require("cluster"), fs = require("fs"), http = require("http");
+const cluster = require("node:cluster"), fs = require("node:fs"), http = require("node:http");
 const { ADDRESS, WORKERS, MAX_REQUESTS, POSTS } = process.env;
 
 if (cluster.isPrimary) {

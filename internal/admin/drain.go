@@ -70,8 +70,7 @@ type target struct {
 
 // findTarget leaves out the pools that do not have it.
 func findTarget(r *http.Request) (target, error) {
-	t := target{address: r.URL.Query().Get("upstream")}
-	t.Backend = r.URL.Query().Get("backend")
+	t := target{address: r.URL.Query().Get("upstream"), Backend: r.URL.Query().Get("backend")}
 	if (t.address == "") == (t.Backend == "") {
 		return t, apiError(http.StatusBadRequest, `expected either the parameter "upstream", with an address, or a pool's "backend"`)
 	}

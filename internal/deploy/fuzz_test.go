@@ -26,8 +26,7 @@ func must[T any](value T, err error) T {
 }
 
 func newShop(t testing.TB) Pool {
-	config := upstreams.Config{Policy: must(balance.Load(caddy.Context{}, nil))}
-	config.Notify = func(hosts.Change) {}
+	config := upstreams.Config{Policy: must(balance.Load(caddy.Context{}, nil)), Notify: func(hosts.Change) {}}
 	for _, b := range []*upstreams.Backend{
 		{Name: "blue", Upstreams: reverseproxy.UpstreamPool{{Dial: "127.0.0.1:1"}}},
 		{Name: "green", Upstreams: reverseproxy.UpstreamPool{{Dial: "127.0.0.1:3"}}, Weight: new(0)},

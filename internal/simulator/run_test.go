@@ -212,10 +212,13 @@ func (r *run) provision(t *testing.T) *upstreams.Pool {
 		backend.Upstreams = append(backend.Upstreams, &reverseproxy.Upstream{Dial: address})
 		r.servers[address] = &upstream{run: r, index: i, jobs: make(map[*job]bool)}
 	}
-	config := upstreams.Config{Backends: []*upstreams.Backend{backend}}
-	config.Notify = func(hosts.Change) {}
-	config.Ping = func(h *hosts.Host) bool { return r.servers[h.Address].ping(context.Background(), 1) }
-	config.EjectUnreachable, config.EjectFaulty = !r.asStock, !r.asStock
+	config := upstreams.Config{
+		Backends:         []*upstreams.Backend{backend},
+		Notify:           func(hosts.Change) {},
+		Ping:             func(h *hosts.Host) bool { return r.servers[h.Address].ping(context.Background(), 1) },
+		EjectUnreachable: !r.asStock,
+		EjectFaulty:      !r.asStock,
+	}
 	if !r.asStock {
 		config.HidesFaults, config.Hold = true, outage.DefaultHold
 	}

@@ -130,7 +130,7 @@ func newHTTPClient(ctx caddy.Context, settings string, adjust func(*reverseproxy
 	c.wrapDialers()
 	c.proxyFor = t.Transport.Proxy
 	t.Transport.Proxy = c.vetoResend
-	// From Go 1.27, a transport adds "h2" to its TLS settings at its first use, and the inline client shares them.
+	// A transport adds "h2" to its TLS settings at its first use, and the inline client shares them.
 	t.Transport.CloseIdleConnections()
 	httpClients.Store(c, true)
 	c.Retain()

@@ -47,13 +47,13 @@ func NewEndpoint(address string) (*Endpoint, error) {
 	if err != nil {
 		return nil, err
 	}
-	e := &Endpoint{DialInfo: reverseproxy.DialInfo{
+	e := &Endpoint{
 		Upstream: &reverseproxy.Upstream{Dial: address, Host: new(reverseproxy.Host)},
 		Network:  addr.Network,
 		Address:  addr.JoinHostPort(0),
 		Host:     addr.Host,
 		Port:     strconv.Itoa(int(addr.StartPort)),
-	}}
+	}
 	e.Pool.Address, e.accepts = e.Address, new(sockets.AcceptCheck)
 	if !addr.IsUnixNetwork() {
 		e.envProxiesHTTP, e.envProxiesHTTPS = envProxies("http", e.Address), envProxies("https", e.Address)
