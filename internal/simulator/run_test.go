@@ -132,6 +132,9 @@ func (c *client) do(try uint64) {
 	vars := context.WithValue(ctx, caddyhttp.VarsCtxKey, map[string]any{caddyhttp.ClientIPVarKey: c.from})
 	c.http = (&http.Request{Method: c.method, URL: &url.URL{Path: c.path}}).WithContext(vars)
 	attempts := retries.Run{Policy: c.run.policy, History: c.run.history, Pool: c.run.pools[c.id%len(c.run.pools)], Sender: c, Request: c.http, Seed: c.random.Uint64()}
+	if c.run.asStock { // it counts a passive failure even for a request that makes every upstream hang up
+		attempts.History = history.New()
+	}
 	defer attempts.Close()
 	c.idleAt = start
 	a, err := attempts.Do(ctx, start)
