@@ -46,8 +46,12 @@ func (s *Selection) pickReachable(g *members.Group, from *members.Candidates, no
 		// It gets no more than its even share, so the ejected ones get theirs back. One that may yet serve gets it sooner.
 		if at := s.Random().IntN(ejected + len(from.Good)); at < len(from.Faulty) {
 			return cmp.Or(s.choose(g, from.Faulty, now), m)
-		} else if at < ejected && (m.Record.Overloaded(now) || from.Unreachable[at-len(from.Faulty)].Host.Ejection.Cause == outlier.Silent) {
-			return cmp.Or(s.choose(g, from.Unreachable, now), m)
+		} else if at < ejected {
+			down := from.Unreachable[at-len(from.Faulty)].Host
+			down.PingSooner(now)
+			if m.Record.Overloaded(now) || down.Ejection.Cause == outlier.Silent {
+				return cmp.Or(s.choose(g, from.Unreachable, now), m)
+			}
 		}
 	}
 	return m

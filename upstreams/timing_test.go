@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/url"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -45,6 +46,43 @@ func TestEjectionDoublesAndGivesOneTrial(t *testing.T) {
 			t.Errorf("got trials at %s, want %s", got, want)
 		}
 	})
+}
+
+func TestEjectedUpstreamIsPingedSoonerWhileItsPeerHasAQueue(t *testing.T) {
+	const ms = time.Millisecond
+	for lateBy, want := range map[time.Duration][2]time.Duration{0: {15 * time.Second, 16 * time.Second}, 100 * ms: {8 * time.Second, 9 * time.Second}} {
+		synctest.Test(t, func(t *testing.T) {
+			start := time.Now()
+			var pings atomic.Int64
+			p := newTestPool(t, Config{
+				Backends: []*Backend{staticBackend(0, 2)}, Policy: policy(t, "adaptive"), EjectUnreachable: true,
+				Ping: func(*hosts.Host) bool { pings.Add(1); return time.Since(start) > 8*time.Second },
+			})
+			for seed := range uint64(2000) {
+				synctest.Wait()
+				s := new(Selection)
+				s.Start(p, &http.Request{URL: new(url.URL)}, true, seed, time.Now())
+				s.Protect = true
+				lease, _ := s.Acquire(t.Context(), time.Now(), time.Time{}, nil)
+				report, since := hosts.Report{Status: http.StatusOK, Waited: 10 * ms}, time.Since(start)
+				if since > 5*time.Second {
+					report.Waited += lateBy
+				}
+				if lease.Host.Address == "127.0.0.1:1" {
+					if since > 8*time.Second {
+						break
+					}
+					report = hosts.Report{Err: outcome.Dial(errors.New("refused"))}
+				}
+				time.Sleep(max(report.Waited, ms))
+				lease.Report(report, time.Now())
+				lease.Release()
+			}
+			if back := time.Since(start); back < want[0] || back > want[1] || pings.Load() > 16 {
+				t.Errorf("with answers %v late, it had a request after %v and %d pings", lateBy, back, pings.Load())
+			}
+		})
+	}
 }
 
 func TestUpstreamReturnsAfterAskingForAPause(t *testing.T) {

@@ -13,6 +13,8 @@ const maxPings = 128
 // Unreachable hosts are pinged for this long after the pool's last request.
 const pingsLast = 5 * time.Minute
 
+const soonerPings = 250 * time.Millisecond
+
 // reach is whether a host can be connected to. Unlike ejection, it cannot be turned off.
 type reach struct {
 	// Down is why the latest connect failed, or why a ping must show that one works. It is nil otherwise.
@@ -26,6 +28,7 @@ type reach struct {
 
 	restarting bool // it has been down, and has not passed its checks since
 	pings      int  // under way
+	pingedAt   time.Time
 }
 
 // Away reports whether the host cannot serve for a reason that a restart explains.
@@ -83,8 +86,15 @@ func (h *Host) pingEjected(now time.Time) bool {
 	return can
 }
 
+// PingSooner is for an ejected host whose peers have a queue, which its return would end.
+func (h *Host) PingSooner(now time.Time) {
+	if now.Sub(h.pingedAt) >= soonerPings {
+		h.pingEjected(now)
+	}
+}
+
 func (h *Host) ping() {
-	h.pings++
+	h.pings, h.pingedAt = h.pings+1, time.Now()
 	go func(ping func(*Host) bool) {
 		connected := ping(h)
 		h.registry.Lock()
