@@ -92,6 +92,40 @@ func TestSteadyLoadKeepsItsConnections(t *testing.T) {
 	between(t, "connections", int(a.conns.Load()), size, size+(waves-1)*(size-32)/2) // stock opens twice as many more
 }
 
+// An upstream that is slow over each new connection has no lack of slots, and to close some for it would make more.
+func TestSlowAcceptsDoNotCallForMoreConnections(t *testing.T) {
+	onBoth(t, func(t *testing.T, proxy string) {
+		const clients, requests = 48, 60
+		for _, tr := range []transport{inline, overTLS} {
+			var core sync.Mutex
+			var pool []*upstream
+			for range 3 {
+				u := tr.dead(t, "A")
+				u.configure = func(s *http.Server) {
+					s.ConnContext = func(ctx context.Context, _ net.Conn) context.Context {
+						core.Lock()
+						defer core.Unlock()
+						time.Sleep(8 * time.Millisecond) // the load under test
+						return ctx
+					}
+				}
+				pool = append(pool, u.start())
+			}
+			c := startCaddy(t, "%s %s %s %s {\n%s\n}", proxy, pool[0], pool[1], pool[2], tr)
+			equal(t, "failed", atOnce(clients, func() (r reply) {
+				for range requests {
+					if r = c.get("/"); r.status != 200 {
+						break
+					}
+				}
+				return r
+			}), 0)
+			conns := pool[0].conns.Load() + pool[1].conns.Load() + pool[2].conns.Load()
+			between(t, "connections over "+tr.name, int(conns), 3, clients*requests/5)
+		}
+	})
+}
+
 func TestIdleConnectionsDoNotLockProbesOut(t *testing.T) {
 	onBoth(t, func(t *testing.T, proxy string) {
 		tests := [][2]string{{"health_uri /health", ""}, {"health_uri /health", "max_conns_per_host 8"}}

@@ -17,32 +17,47 @@ const (
 // slots is the evidence that idle connections keep the upstream from accepting new ones.
 // They may fill its slots for connections. Or each may keep a thread waiting for its next request, as with Puma.
 type slots struct {
-	waiting []*time.Duration // when each new connection that has had no answer was made, from epoch, oldest first
-	freed   int              // slots, for as many of them. The kernel decides which gets one
-	longest time.Duration    // that a request has lately taken on a reused connection, or 0
+	waiting    []*time.Duration // when each new connection that has had no answer was made, from epoch, oldest first
+	freed      int              // slots, for as many of them. The kernel decides which gets one
+	longest    time.Duration    // that a request has lately taken on a reused connection, or 0
+	acceptedAt time.Time        // when a new connection last had an answer, or finished its handshake
 }
+
+// untilStalled is positive while new connections are being accepted. Those that wait are then only taking
+// their turn, and each connection that was closed for them would add another, without end.
+func (s *slots) untilStalled() time.Duration { return acceptDelay - time.Since(s.acceptedAt) }
 
 func (s *slots) noteReuse(took time.Duration) {
 	s.longest = max(took, s.longest-s.longest/longestMemory)
 }
 
-// AwaitAccept follows a new connection until answered is called. The kernel completes
+// AwaitAccept follows a new connection until done is called. The kernel completes
 // a connect that the upstream has no slot for, so silence is the only sign of that.
-func (p *Pool) AwaitAccept() (answered func()) {
-	made, done := new(time.Since(epoch)), false
-	timer := time.AfterFunc(acceptDelay, func() {
+func (p *Pool) AwaitAccept() (done func(answered bool)) {
+	made, ended := new(time.Since(epoch)), false
+	var timer *time.Timer
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	timer = time.AfterFunc(acceptDelay, func() {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		if !done {
+		switch left := p.untilStalled(); {
+		case ended:
+		case left > 0:
+			timer.Reset(left)
+		default:
 			p.waiting = append(p.waiting, made)
 			p.giveUpSlots()
 		}
 	})
-	return func() {
-		timer.Stop()
+	return func(answered bool) {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		done, p.freed = true, max(p.freed-1, 0)
+		timer.Stop()
+		if answered {
+			p.acceptedAt = time.Now()
+		}
+		ended, p.freed = true, max(p.freed-1, 0)
 		if at := slices.Index(p.waiting, made); at >= 0 {
 			p.waiting = slices.Delete(p.waiting, at, at+1)
 		}
@@ -62,7 +77,7 @@ func (p *Pool) giveUpSlots() {
 
 // AwaitHandshake closes an idle connection after each delay until done is called. A handshake that
 // waits so long is waiting for a slot, and net/http would have given its request that connection.
-func (p *Pool) AwaitHandshake(delay time.Duration) (done func()) {
+func (p *Pool) AwaitHandshake(delay time.Duration) (done func(finished bool)) {
 	var timer *time.Timer
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -73,14 +88,17 @@ func (p *Pool) AwaitHandshake(delay time.Duration) (done func()) {
 			return
 		}
 		timer.Reset(delay)
-		if len(p.conns) > 0 {
+		if len(p.conns) > 0 && p.untilStalled() <= 0 {
 			p.closeOldest()
 		}
 	})
-	return func() {
+	return func(finished bool) {
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		timer.Stop()
 		timer = nil
+		if finished {
+			p.acceptedAt = time.Now()
+		}
 	}
 }

@@ -30,7 +30,7 @@ func dialPinned(next dialFunc, fallbackDelay time.Duration) dialFunc {
 		if err != nil {
 			return nil, err
 		}
-		dc.endpoint.noteConnect(time.Since(start))
+		dc.endpoint.connectTime.note(time.Since(start))
 		if !dc.endpoint.accepts.Passes(conn) {
 			_ = conn.Close()
 			return nil, outcome.ErrClosedAtOnce

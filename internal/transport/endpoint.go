@@ -18,6 +18,7 @@ import (
 const (
 	firstRaceDelay = 250 * time.Millisecond
 	minRaceDelay   = 50 * time.Millisecond
+	slowFactor     = 5
 )
 
 // Endpoint is an upstream's socket address, its idle connections, and what
@@ -35,10 +36,11 @@ type Endpoint struct {
 		worked bool
 	}
 
-	pinned      atomic.Pointer[[]string]
-	connectTime atomic.Int64  // smoothed, in nanoseconds
-	http2With   atomic.Uint64 // the id of the last client that it chose HTTP/2 with
-	warmUntil   atomic.Int64  // for Caddy's transport, in nanoseconds from epoch
+	pinned        atomic.Pointer[[]string]
+	connectTime   usualTime
+	handshakeTime usualTime
+	http2With     atomic.Uint64 // the id of the last client that it chose HTTP/2 with
+	warmUntil     atomic.Int64  // for Caddy's transport, in nanoseconds from epoch
 }
 
 // NewEndpoint takes what dial.ParseAddress does.
@@ -128,18 +130,22 @@ func (e *Endpoint) dialInfos() []reverseproxy.DialInfo {
 	return infos
 }
 
-// RaceDelay is how long a connect must take to be much slower than usual.
+// RaceDelay is how long a connect, with any handshake, must take to be much slower than usual.
 func (e *Endpoint) RaceDelay() time.Duration {
-	usual := time.Duration(e.connectTime.Load())
-	if usual == 0 {
+	if e.connectTime.get() == 0 {
 		return firstRaceDelay
 	}
-	return max(minRaceDelay, 5*usual)
+	return max(minRaceDelay, slowFactor*(e.connectTime.get()+e.handshakeTime.get()))
 }
 
-func (e *Endpoint) noteConnect(took time.Duration) {
-	if usual := time.Duration(e.connectTime.Load()); usual != 0 {
+// usualTime is a moving average, or 0 before its first time.
+type usualTime struct{ nanoseconds atomic.Int64 }
+
+func (u *usualTime) get() time.Duration { return time.Duration(u.nanoseconds.Load()) }
+
+func (u *usualTime) note(took time.Duration) {
+	if usual := u.get(); usual != 0 {
 		took = (3*usual + min(took, firstRaceDelay+usual)) / 4 // one lost SYN is not the new normal
 	}
-	e.connectTime.Store(int64(max(took, 1)))
+	u.nanoseconds.Store(int64(max(took, 1)))
 }

@@ -46,7 +46,7 @@ func (t *Trip) doInline(ctx context.Context, gate func() bool) (*http.Response, 
 	return t.doOnNewConn(ctx, gate)
 }
 
-func (t *Trip) doOnNewConn(ctx context.Context, gate func() bool) (*http.Response, *outcome.Error) {
+func (t *Trip) doOnNewConn(ctx context.Context, gate func() bool) (res *http.Response, _ *outcome.Error) {
 	if t.permits != nil {
 		t.Endpoint.Pool.CloseOne()
 	}
@@ -59,18 +59,21 @@ func (t *Trip) doOnNewConn(ctx context.Context, gate func() bool) (*http.Respons
 	if checks {
 		t.checkTime = time.Since(t.dialedAt)
 	}
-	defer t.Endpoint.Pool.AwaitAccept()()
+	accepted := t.Endpoint.Pool.AwaitAccept()
+	defer func() { accepted(res != nil) }()
 	watcher := t.Client.newWatcher(socket, t.Endpoint)
 	if !t.Client.UsesTLS(t.Endpoint) {
 		return t.exchange(ctx, t.Endpoint.Pool.NewConn(socket, watcher, &t.Client.options), gate)
 	}
 	traced := &tracedSocket{Conn: socket, watcher: watcher}
-	done := t.Endpoint.Pool.AwaitHandshake(max(firstRaceDelay, t.Endpoint.RaceDelay()))
+	// A handshake's usual time is left out, since it includes any waits for a slot.
+	done, start := t.Endpoint.Pool.AwaitHandshake(max(firstRaceDelay, slowFactor*t.Endpoint.connectTime.get())), time.Now()
 	secure, err := t.Client.handshake(ctx, traced, t.Endpoint.Host, false)
-	done()
+	done(err == nil)
 	if err != nil {
 		return nil, outcome.Handshake(err)
 	}
+	t.Endpoint.handshakeTime.note(time.Since(start))
 	if secure.ConnectionState().NegotiatedProtocol != "h2" {
 		return t.exchange(ctx, t.Endpoint.Pool.NewConn(secure, watcher, &t.Client.options), gate)
 	}
