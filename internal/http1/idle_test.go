@@ -69,3 +69,28 @@ func BenchmarkIdleLock(b *testing.B) {
 		}
 	})
 }
+
+// Puma goes on accepting, a few at a time, while idle connections keep its threads waiting.
+func TestOnlyASpareConnectionGoesWhileOthersAreAccepted(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var pool Pool
+		pool.lostUntil.Store(math.MinInt64) // the test's clock is before the epoch
+		pool.longest = time.Millisecond
+		options := &Options{Transport: &http.Transport{MaxIdleConnsPerHost: 32, IdleConnTimeout: time.Minute}}
+		defer pool.AwaitAccept()(false)
+		time.Sleep(2 * acceptDelay)
+		pool.AwaitAccept()(true)
+		socket, _ := net.Pipe()
+		c := pool.NewConn(socket, nil, options)
+		c.quiet = func() bool { return true }
+		for _, idle := range []time.Duration{spareAfter / 2, spareAfter / 2, spareAfter / 2, 2 * spareAfter} {
+			c.Release()
+			time.Sleep(idle)
+			synctest.Wait()
+			if kept := pool.Take(options, false) != nil; kept != (idle < spareAfter) {
+				t.Fatalf("kept after %v idle: %v", idle, kept)
+			}
+		}
+		time.Sleep(sweepInterval)
+	})
+}

@@ -12,6 +12,8 @@ const (
 	acceptFactor = 3
 	// That longest time fades by one part in so many with each request.
 	longestMemory = 64
+	// The load can do without a connection that has been idle for this long.
+	spareAfter = 20 * time.Millisecond
 )
 
 // slots is the evidence that idle connections keep the upstream from accepting new ones.
@@ -21,11 +23,11 @@ type slots struct {
 	freed      int              // slots, for as many of them. The kernel decides which gets one
 	longest    time.Duration    // that a request has lately taken on a reused connection, or 0
 	acceptedAt time.Time        // when a new connection last had an answer, or finished its handshake
+	rechecking bool
 }
 
-// untilStalled is positive while new connections are being accepted. Those that wait are then only taking
-// their turn, and each connection that was closed for them would add another, without end.
-func (s *slots) untilStalled() time.Duration { return acceptDelay - time.Since(s.acceptedAt) }
+// accepting reports whether new connections are getting through, if slowly.
+func (s *slots) accepting() bool { return time.Since(s.acceptedAt) < acceptDelay }
 
 func (s *slots) noteReuse(took time.Duration) {
 	s.longest = max(took, s.longest-s.longest/longestMemory)
@@ -35,17 +37,10 @@ func (s *slots) noteReuse(took time.Duration) {
 // a connect that the upstream has no slot for, so silence is the only sign of that.
 func (p *Pool) AwaitAccept() (done func(answered bool)) {
 	made, ended := new(time.Since(epoch)), false
-	var timer *time.Timer
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	timer = time.AfterFunc(acceptDelay, func() {
+	timer := time.AfterFunc(acceptDelay, func() {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		switch left := p.untilStalled(); {
-		case ended:
-		case left > 0:
-			timer.Reset(left)
-		default:
+		if !ended {
 			p.waiting = append(p.waiting, made)
 			p.giveUpSlots()
 		}
@@ -71,8 +66,26 @@ func (p *Pool) giveUpSlots() {
 		if overdue := p.longest > 0 && time.Since(epoch)-*p.waiting[p.freed] > acceptFactor*p.longest; !overdue && !p.hasSurplus() {
 			return
 		}
+		// The upstream may only be slow over each new connection. To close one that the load needs would then make another wait, without end.
+		if p.accepting() && time.Since(epoch)-p.conns[0].idleSince < spareAfter {
+			p.recheckSoon()
+			return
+		}
 		p.closeOldest()
 	}
+}
+
+func (p *Pool) recheckSoon() {
+	if p.rechecking {
+		return
+	}
+	p.rechecking = true
+	time.AfterFunc(spareAfter, func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.rechecking = false
+		p.giveUpSlots()
+	})
 }
 
 // AwaitHandshake closes an idle connection after each delay until done is called. A handshake that
@@ -88,7 +101,7 @@ func (p *Pool) AwaitHandshake(delay time.Duration) (done func(finished bool)) {
 			return
 		}
 		timer.Reset(delay)
-		if len(p.conns) > 0 && p.untilStalled() <= 0 {
+		if len(p.conns) > 0 && !p.accepting() {
 			p.closeOldest()
 		}
 	})
