@@ -121,8 +121,7 @@ func TestDrainsAndSwitchesSurviveAKill(t *testing.T) {
 	c.get("/other").expect(t, 200, "C")
 
 	go c.fetch("POST", "http://"+c.admin+"/resilient_proxy/pools/shop/switch?backend=blue&over=1h", "")
-	record := must(filepath.Glob(c.home + "/caddy/resilient_proxy/instances/*.json"))[0]
-	eventually(t, "the gradual switch is saved", func() bool { return bytes.Contains(must(os.ReadFile(record)), []byte("switching")) })
+	c.awaitSaved("switching")
 	c = c.restart()
 	c.serves("B")
 	contains(t, c.succeeds("status"), "rolled back from backend blue: a restart interrupted it")
@@ -267,4 +266,13 @@ func TestDrainsAndSwitchesSurviveAGracefulStop(t *testing.T) {
 			c.restart().serves("B")
 		})
 	}
+}
+
+// awaitSaved is for a change that no command has waited for.
+func (c *instance) awaitSaved(text string) {
+	c.t.Helper()
+	eventually(c.t, "the saved record has "+text, func() bool {
+		records := must(filepath.Glob(c.home + "/caddy/resilient_proxy/instances/*.json"))
+		return len(records) > 0 && bytes.Contains(must(os.ReadFile(records[0])), []byte(text))
+	})
 }

@@ -312,6 +312,7 @@ func TestSwitchOutlivesItsCommandAndAReloadButNotNewWeights(t *testing.T) {
 	c.awaitSwitch("switched")
 	c.reload(strings.Replace(blueGreen, "name shop", "name store", 1), blue, green, "")
 	c.serves("green")
+	c.awaitSaved(`"store"`)
 	c = c.restart()
 	c.serves("green")
 	c.reload(blueGreen, blue, green, "backup 127.0.0.1:1")
