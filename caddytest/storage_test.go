@@ -121,7 +121,7 @@ func TestDrainsAndSwitchesSurviveAKill(t *testing.T) {
 	c.get("/other").expect(t, 200, "C")
 
 	go c.fetch("POST", "http://"+c.admin+"/resilient_proxy/pools/shop/switch?backend=blue&over=1h", "")
-	c.awaitSaved("switching")
+	awaitSaved(t, c.home+"/caddy", "switching")
 	c = c.restart()
 	c.serves("B")
 	contains(t, c.succeeds("status"), "rolled back from backend blue: a restart interrupted it")
@@ -193,8 +193,7 @@ func TestFaultyStorageFailsNoRequestAndIsCaughtUpWith(t *testing.T) {
 			equal(t, "state", c.state(b).State, "drained")
 			setFault(directory, "")
 			c.awaitState(a, "drained")
-			record := must(filepath.Glob(directory + "/resilient_proxy/instances/*.json"))[0]
-			eventually(t, "it is saved", func() bool { return bytes.Contains(must(os.ReadFile(record)), []byte(b.address)) })
+			awaitSaved(t, directory, b.address)
 			c.restart().serves("C")
 		})
 	}
@@ -269,10 +268,10 @@ func TestDrainsAndSwitchesSurviveAGracefulStop(t *testing.T) {
 }
 
 // awaitSaved is for a change that no command has waited for.
-func (c *instance) awaitSaved(text string) {
-	c.t.Helper()
-	eventually(c.t, "the saved record has "+text, func() bool {
-		records := must(filepath.Glob(c.home + "/caddy/resilient_proxy/instances/*.json"))
+func awaitSaved(t *testing.T, storage, text string) {
+	t.Helper()
+	eventually(t, "the saved record has "+text, func() bool {
+		records := must(filepath.Glob(storage + "/resilient_proxy/instances/*.json"))
 		return len(records) > 0 && bytes.Contains(must(os.ReadFile(records[0])), []byte(text))
 	})
 }

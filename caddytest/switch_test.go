@@ -247,7 +247,7 @@ func TestSwitchDoesNotFinishWhileItsBackendIsSuspect(t *testing.T) {
 	switching := later(func() reply { return c.api("POST", "/pools/shop/switch?backend=green&over="+over.String()) })
 	c.awaitSwitch("switching")
 	began := time.Now()
-	c.tally(20) // so that one request cannot make its share look large
+	c.tally(200) // so that chance cannot make its share look large
 	green.does(answers(500, ""))
 	for c.post().status == 200 && time.Since(began) < over {
 		equal(t, "its state", c.pools()[0].Switch.State, "switching")
@@ -312,7 +312,7 @@ func TestSwitchOutlivesItsCommandAndAReloadButNotNewWeights(t *testing.T) {
 	c.awaitSwitch("switched")
 	c.reload(strings.Replace(blueGreen, "name shop", "name store", 1), blue, green, "")
 	c.serves("green")
-	c.awaitSaved(`"store"`)
+	awaitSaved(t, c.home+"/caddy", `"store"`)
 	c = c.restart()
 	c.serves("green")
 	c.reload(blueGreen, blue, green, "backup 127.0.0.1:1")

@@ -56,8 +56,7 @@ func switchPool(w http.ResponseWriter, r *http.Request) error {
 	case backend == "" || query.Has("reset"):
 		return apiError(http.StatusBadRequest, `expected either the parameter "backend", or "reset=true" without "over"`)
 	default:
-		t := target{Pool: s.pool.Key}
-		t.Backend = backend
+		t := target{Pool: s.pool.Key, Backend: backend}
 		if err := s.accept(t); err != nil {
 			return err
 		}
