@@ -112,14 +112,7 @@ func TestSlowAcceptsDoNotCallForMoreConnections(t *testing.T) {
 				pool = append(pool, u.start())
 			}
 			c := startCaddy(t, "%s %s %s %s {\n%s\n}", proxy, pool[0], pool[1], pool[2], tr)
-			equal(t, "failed", atOnce(clients, func() (r reply) {
-				for range requests {
-					if r = c.get("/"); r.status != 200 {
-						break
-					}
-				}
-				return r
-			}), 0)
+			equal(t, "failed", atOnce(clients, c.inARow(requests)), 0)
 			conns := pool[0].conns.Load() + pool[1].conns.Load() + pool[2].conns.Load()
 			between(t, "connections over "+tr.name, int(conns), 3, clients*requests/5)
 		}

@@ -82,16 +82,17 @@ func (p *Pool) NewConn(socket net.Conn, watcher *sockets.Watcher, options *Optio
 	c.canceler.close, c.canceler.watcher = func() { c.abort(net.ErrClosed) }, watcher
 	if secure, ok := socket.(*tls.Conn); ok {
 		quiet := sockets.Quiet(secure.NetConn())
-		c.secure, c.quiet = true, func() bool { return quiet() && tlsBufferEmpty(secure) }
+		c.secure, c.quiet = true, func() bool { return quiet() && NoDataWithin(secure, 0) }
 	} else {
 		c.quiet = sockets.Quiet(socket)
 	}
 	return c
 }
 
-// tlsBufferEmpty reports whether a TLS connection has no bytes that it took from the socket and has not given us.
-func tlsBufferEmpty(secure *tls.Conn) bool {
-	_ = secure.SetReadDeadline(time.Unix(1, 0)) // if this fails, the connection is closed
+// NoDataWithin reports whether a TLS connection stays open for so long with nothing to read.
+// With no wait, it looks only at bytes that it has taken from the socket already.
+func NoDataWithin(secure *tls.Conn, wait time.Duration) bool {
+	_ = secure.SetReadDeadline(time.Now().Add(wait)) // if this fails, the connection is closed
 	var one [1]byte
 	_, err := secure.Read(one[:])
 	return errors.Is(err, os.ErrDeadlineExceeded) && secure.SetReadDeadline(time.Time{}) == nil

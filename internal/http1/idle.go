@@ -1,9 +1,12 @@
 package http1
 
 import (
+	"context"
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wake"
 )
 
 const (
@@ -27,7 +30,8 @@ type Pool struct {
 	Timeouts
 
 	mu       sync.Mutex
-	conns    []*Conn // the most recently used last
+	conns    []*Conn       // the most recently used last
+	released chan struct{} // wakes Await
 	permits  Permits
 	disabled bool
 	sweeping bool
@@ -77,6 +81,25 @@ func (p *Pool) Take(options *Options, careful bool) *Conn {
 			return c
 		default:
 			p.passOver(c)
+			return nil
+		}
+	}
+}
+
+// Await is Take, but waits its turn for a connection to be released, until ctx ends.
+func (p *Pool) Await(ctx context.Context, options *Options, careful bool) *Conn {
+	p.mu.Lock()
+	if p.released == nil {
+		p.released = make(chan struct{}, 1)
+	}
+	p.mu.Unlock()
+	for {
+		if c := p.Take(options, careful); c != nil {
+			return c
+		}
+		select {
+		case <-p.released:
+		case <-ctx.Done():
 			return nil
 		}
 	}
@@ -139,6 +162,7 @@ func (p *Pool) put(c *Conn) (evicted *Conn) {
 		time.AfterFunc(min(sweepInterval, c.options.IdleConnTimeout), p.sweep)
 	}
 	p.giveUpSlots()
+	wake.Up(p.released)
 	if p.hasSurplus() && !p.trimming {
 		p.trimming, p.most, p.drawn = true, len(p.conns), 0
 		time.AfterFunc(surplusLifetime, p.trim)

@@ -88,8 +88,8 @@ func (p *Pool) recheckSoon() {
 	})
 }
 
-// AwaitHandshake closes an idle connection after each delay until done is called. A handshake that
-// waits so long is waiting for a slot, and net/http would have given its request that connection.
+// AwaitHandshake closes an idle connection after each delay until done is called. A handshake
+// that waits so long may need the slot of one that its request may not use.
 func (p *Pool) AwaitHandshake(delay time.Duration) (done func(finished bool)) {
 	var timer *time.Timer
 	p.mu.Lock()

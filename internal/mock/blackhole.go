@@ -35,14 +35,23 @@ func BlackHole(address string) (io.Closer, error) {
 	); err != nil {
 		return nil, errors.Join(err, hole.Close())
 	}
+	var filled bool
+	if hole.fillers, filled = FillBacklog(address); !filled {
+		return nil, errors.Join(errors.New("the backlog never filled"), hole.Close())
+	}
+	return hole, nil
+}
+
+// FillBacklog connects to a listener that is not accepting, until a connect gets no answer.
+func FillBacklog(address string) (fillers []net.Conn, filled bool) {
 	for range 256 {
 		conn, err := net.DialTimeout("tcp", address, 100*time.Millisecond)
 		if err != nil {
-			return hole, nil
+			return fillers, true
 		}
-		hole.fillers = append(hole.fillers, conn)
+		fillers = append(fillers, conn)
 	}
-	return nil, errors.Join(errors.New("the backlog never filled"), hole.Close())
+	return fillers, false
 }
 
 func (h *blackHole) Close() error {

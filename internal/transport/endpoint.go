@@ -38,7 +38,9 @@ type Endpoint struct {
 
 	pinned        atomic.Pointer[[]string]
 	connectTime   usualTime
-	handshakeTime usualTime
+	secureTime    usualTime     // of a connect and its TLS handshake
+	spareDials    atomic.Int32  // under way, for trips that have taken another connection
+	awaitingSpare atomic.Int32  // trips
 	http2With     atomic.Uint64 // the id of the last client that it chose HTTP/2 with
 	warmUntil     atomic.Int64  // for Caddy's transport, in nanoseconds from epoch
 }
@@ -135,7 +137,7 @@ func (e *Endpoint) RaceDelay() time.Duration {
 	if e.connectTime.get() == 0 {
 		return firstRaceDelay
 	}
-	return max(minRaceDelay, slowFactor*(e.connectTime.get()+e.handshakeTime.get()))
+	return max(minRaceDelay, slowFactor*max(e.connectTime.get(), e.secureTime.get()))
 }
 
 // usualTime is a moving average, or 0 before its first time.

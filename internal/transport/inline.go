@@ -2,6 +2,7 @@ package transport
 
 import (
 	"context"
+	"crypto/tls"
 	"net/http"
 	"time"
 
@@ -33,8 +34,12 @@ func (t *Trip) doInline(ctx context.Context, gate func() bool) (*http.Response, 
 		c = t.Endpoint.Pool.Take(&t.Client.options, t.Careful)
 	}
 	if c == nil {
-		return t.doOnNewConn(ctx, gate)
+		return t.doWithDial(ctx, gate, t.Fresh)
 	}
+	return t.doOnUsedConn(ctx, c, gate)
+}
+
+func (t *Trip) doOnUsedConn(ctx context.Context, c *http1.Conn, gate func() bool) (*http.Response, *outcome.Error) {
 	res, err := t.exchange(ctx, c, gate)
 	if err == nil || ctx.Err() != nil || !err.Stale && err.Class != outcome.Connect {
 		return res, err
@@ -43,43 +48,53 @@ func (t *Trip) doInline(ctx context.Context, gate func() bool) (*http.Response, 
 	if err.Sent {
 		return nil, err
 	}
-	return t.doOnNewConn(ctx, gate)
+	return t.doWithDial(ctx, gate, true)
 }
 
-func (t *Trip) doOnNewConn(ctx context.Context, gate func() bool) (res *http.Response, _ *outcome.Error) {
+func (t *Trip) doWithDial(ctx context.Context, gate func() bool, fresh bool) (*http.Response, *outcome.Error) {
+	c, e := t.Client, t.Endpoint
 	if t.permits != nil {
-		t.Endpoint.Pool.CloseOne()
+		e.Pool.CloseOne()
 	}
-	t.dialedAt = time.Now()
-	checks := t.Endpoint.accepts.Pending() > 0
-	socket, failure := t.Client.connect(ctx, t.Endpoint)
-	if failure != nil {
-		return nil, failure
+	start, checks := time.Now(), e.accepts.Pending() > 0
+	handshook := func(bool) {}
+	if c.UsesTLS(e) { // a handshake's usual time is left out, since it includes any waits for a slot
+		handshook = e.Pool.AwaitHandshake(max(firstRaceDelay, slowFactor*e.connectTime.get()))
 	}
-	if checks {
-		t.checkTime = time.Since(t.dialedAt)
+	var d dialed
+	var released *http1.Conn
+	if fresh || c.options.DisableKeepAlives || t.permits != nil && c.UsesTLS(e) { // a spare dial would have no permit
+		d = c.dialInline(ctx, e)
+	} else {
+		d, released = t.dialOrReuse(ctx)
 	}
-	accepted := t.Endpoint.Pool.AwaitAccept()
-	defer func() { accepted(res != nil) }()
-	watcher := t.Client.newWatcher(socket, t.Endpoint)
-	if !t.Client.UsesTLS(t.Endpoint) {
-		return t.exchange(ctx, t.Endpoint.Pool.NewConn(socket, watcher, &t.Client.options), gate)
+	handshook(d.conn != nil)
+	if checks && d.err == nil {
+		t.checkTime = time.Since(start)
 	}
-	traced := &tracedSocket{Conn: socket, watcher: watcher}
-	// A handshake's usual time is left out, since it includes any waits for a slot.
-	done, start := t.Endpoint.Pool.AwaitHandshake(max(firstRaceDelay, slowFactor*t.Endpoint.connectTime.get())), time.Now()
-	secure, err := t.Client.handshake(ctx, traced, t.Endpoint.Host, false)
-	done(err == nil)
-	if err != nil {
-		return nil, outcome.Handshake(err)
+	if released != nil {
+		return t.doOnUsedConn(ctx, released, gate)
 	}
-	t.Endpoint.handshakeTime.note(time.Since(start))
-	if secure.ConnectionState().NegotiatedProtocol != "h2" {
-		return t.exchange(ctx, t.Endpoint.Pool.NewConn(secure, watcher, &t.Client.options), gate)
+	t.dialedAt = start
+	if d.err != nil {
+		return nil, d.err
+	}
+	return t.doOnNewConn(ctx, d, gate)
+}
+
+func (t *Trip) doOnNewConn(ctx context.Context, d dialed, gate func() bool) (res *http.Response, _ *outcome.Error) {
+	secure, isTLS := d.conn.(*tls.Conn)
+	if isTLS {
+		t.Endpoint.secureTime.note(time.Since(t.dialedAt))
+	}
+	if !d.speaksHTTP2() {
+		accepted := t.Endpoint.Pool.AwaitAccept()
+		defer func() { accepted(res != nil) }()
+		return t.exchange(ctx, t.Endpoint.Pool.NewConn(d.conn, d.watcher, &t.Client.options), gate)
 	}
 	// This connection goes to Caddy's transport, as does each later trip there.
 	t.Endpoint.http2With.Store(t.Client.id)
-	traced.closed = make(chan struct{})
+	socketUnder(secure).closed = make(chan struct{})
 	t.handover.Store(secure)
 	defer func() {
 		if t.handover.Swap(nil) != nil { // the transport had one already

@@ -103,6 +103,9 @@ func (rt *tracedRoundTrip) gotConn(info httptrace.GotConnInfo) {
 	}
 	secure, isTLS := info.Conn.(*tls.Conn)
 	rt.multiplexed = c.speaks("3") || isTLS && secure.ConnectionState().NegotiatedProtocol == "h2" || !isTLS && c.speaks("h2c")
+	if isTLS && !info.Reused && rt.trip.dialedAt.IsZero() { // or the inline client made it
+		rt.endpoint.secureTime.note(time.Since(rt.start))
+	}
 	if !rt.multiplexed {
 		rt.idleFor = info.IdleTime
 		if isTLS {

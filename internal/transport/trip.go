@@ -47,7 +47,7 @@ func (t *Trip) Reserve() bool {
 		t.Client.Yield()
 		return t.reserveInline()
 	default:
-		return time.Since(epoch) < time.Duration(t.Endpoint.warmUntil.Load())
+		return !t.Client.options.DisableKeepAlives && time.Since(epoch) < time.Duration(t.Endpoint.warmUntil.Load())
 	}
 }
 

@@ -1,0 +1,97 @@
+package caddytest
+
+import (
+	"crypto/tls"
+	"net"
+	"net/http"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/mock"
+)
+
+func TestRequestsShareOpenConnectionsWhileTheBacklogIsFull(t *testing.T) {
+	onBoth(t, func(t *testing.T, proxy string) {
+		for _, tr := range []transport{inline, limited, netHTTP, overTLS} {
+			a := tr.dead(t, "A").does(after(20*time.Millisecond, answers(200, "")))
+			a.slots, a.listening = 1, func(l net.Listener) {
+				check(must(l.(*net.TCPListener).SyscallConn()).Control(func(fd uintptr) { check(syscall.Listen(int(fd), 0)) }))
+			}
+			c := startCaddy(t, "%s %s {\nlb_retries 0\n%s\n}", proxy, a.start(), tr)
+			c.post().expect(t, 200)
+			fillers, filled := mock.FillBacklog(a.address)
+			equal(t, "the backlog is full", filled, true)
+			c.get("/").expect(t, 200) // so that the connection is recent enough for a POST
+			equal(t, "failed over "+tr.name, atOnce(10, c.post), 0)
+			for _, conn := range fillers {
+				check(conn.Close())
+			}
+		}
+	})
+}
+
+func TestRequestsShareTheTLSConnectionsThatHaveSlots(t *testing.T) {
+	onBoth(t, func(t *testing.T, proxy string) {
+		const slots = 8
+		a := overTLS.withSlots(t, slots).does(after(5*time.Millisecond, answers(200, "")))
+		c := startCaddy(t, "%s %s {\n%s\n}", proxy, a, overTLS)
+		equal(t, "failed", atOnce(5*slots, c.inARow(20)), 0)
+		between(t, "handshakes", int(a.conns.Load()), 1, 2*slots)
+	})
+}
+
+// inARow makes n GETs, or stops at the first that fails.
+func (c *instance) inARow(n int) func() reply {
+	return func() (r reply) {
+		for range n {
+			if r = c.get("/"); r.status != 200 {
+				break
+			}
+		}
+		return r
+	}
+}
+
+// withSlowHandshakes is an upstream that takes 200 ms over each, and finishes none once it is frozen.
+func (tr transport) withSlowHandshakes(t *testing.T) (u *upstream, frozen *atomic.Bool) {
+	u, frozen = tr.dead(t, "A"), new(atomic.Bool)
+	u.configure = func(s *http.Server) {
+		s.TLSConfig.GetConfigForClient = func(*tls.ClientHelloInfo) (*tls.Config, error) {
+			time.Sleep(200 * time.Millisecond) // the load under test
+			if frozen.Load() {
+				<-t.Context().Done()
+			}
+			return nil, nil
+		}
+	}
+	return u.start(), frozen
+}
+
+func TestSlowHandshakesAreNotWasted(t *testing.T) {
+	onBoth(t, func(t *testing.T, proxy string) {
+		const clients = 8
+		a, _ := overTLS.withSlowHandshakes(t)
+		c := startCaddy(t, "%s %s {\n%s\n}", proxy, a.does(after(10*time.Millisecond, answers(200, ""))), overTLS)
+		c.get("/").expect(t, 200)
+		eventually(t, "the pool has grown", func() bool { return atOnce(clients, c.inARow(30)) == 0 && a.open.Load() >= clients/2 })
+		equal(t, "connections that were closed", a.conns.Load()-a.open.Load(), 0)
+	})
+}
+
+func TestOnlyAHandshakeThatIsSlowerThanUsualIsRaced(t *testing.T) {
+	forAll(t, []transport{overTLS, netHTTPS, overH2}, func(t *testing.T, tr transport) {
+		a, frozen := tr.withSlowHandshakes(t)
+		b := tr.upstream(t, "B")
+		c := startCaddy(t, "resilient_proxy %s %s {\nlb_policy round_robin\n%s\n}", a, b, tr.with("keepalive off"))
+		eventually(t, "A has served", func() bool { return c.get("/").body == "A" })
+		before := a.conns.Load() + b.conns.Load()
+		c.tally(6)
+		equal(t, "connections", a.conns.Load()+b.conns.Load()-before, 6)
+		frozen.Store(true)
+		for range 4 {
+			c.post().expect(t, 200, "B")
+		}
+	})
+}
