@@ -59,6 +59,7 @@ func features() {
 		{"TLS clients", tlsSite, plain, wrk("https", "/1k", 64)},
 		{"HTTP/2 clients", tlsSite, plain, http2Load},
 		{"TLS upstreams", "", each("https://$item ", o.secure) + "{\ntransport http {\ntls_trust_pool file " + certificate + "\n}\n}", get1k},
+		{"Upstreams that close each connection", "", plain, wrk("http", "/close/1k", 64)},
 		{"h2c upstreams", "", each("h2c://$item ", o.h2c), get1k},
 		{"HTTP/2 TLS upstreams", "", each("https://$item ", o.h2) + "{\ntransport http {\ntls_trust_pool file " + certificate + "\n}\n}", get1k},
 		{"gRPC calls", tlsSite, "h2c://" + startGRPC(), grpcLoad},

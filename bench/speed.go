@@ -44,7 +44,8 @@ func startOrigin(extra ...string) (o origin) {
 	certificate, key := certificateFiles()
 	listen := each("listen $item backlog=4096;", append(extra, o.plain...)) + each("listen $item ssl;", o.secure) + each("listen $item http2;", o.h2c) + each("listen $item ssl http2;", o.h2)
 	startNginx("origin", o.plain[2], loadCore, fmt.Sprintf(`sendfile on; tcp_nopush on; open_file_cache max=10; server { %s root %s;
-ssl_certificate %s; ssl_certificate_key %s; location = /post { return 200 "%s"; } }`, listen, workDir, certificate, key, strings.Repeat("x", 1<<10)))
+ssl_certificate %s; ssl_certificate_key %s; location = /post { return 200 "%s"; }
+location /close/ { keepalive_timeout 0; rewrite ^/close(.*) $1 break; } }`, listen, workDir, certificate, key, strings.Repeat("x", 1<<10)))
 	return o
 }
 
