@@ -4,6 +4,7 @@ import (
 	"crypto/tls"
 	"net"
 	"net/http"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -75,9 +76,67 @@ func TestSlowHandshakesAreNotWasted(t *testing.T) {
 		a, _ := overTLS.withSlowHandshakes(t)
 		c := startCaddy(t, "%s %s {\n%s\n}", proxy, a.does(after(10*time.Millisecond, answers(200, ""))), overTLS)
 		c.get("/").expect(t, 200)
-		eventually(t, "the pool has grown", func() bool { return atOnce(clients, c.inARow(30)) == 0 && a.open.Load() >= clients/2 })
+		eventually(t, "the pool has grown", func() bool { return atOnce(clients, c.inARow(60)) == 0 && a.open.Load() >= clients/2 })
 		equal(t, "connections that were closed", a.conns.Load()-a.open.Load(), 0)
 	})
+}
+
+func TestBurstsAddToThePoolThoughEachHandshakeOutlastsThem(t *testing.T) {
+	onBoth(t, func(t *testing.T, proxy string) {
+		const clients = 6
+		a, _ := overTLS.withSlowHandshakes(t)
+		c := startCaddy(t, "%s %s {\n%s\n}", proxy, a.does(after(10*time.Millisecond, answers(200, ""))), overTLS)
+		c.get("/").expect(t, 200)
+		eventually(t, "the pool has grown", func() bool {
+			equal(t, "failed", atOnce(clients, c.inARow(1)), 0)
+			time.Sleep(400 * time.Millisecond) // the gap between bursts
+			return a.open.Load() >= clients/2
+		})
+	})
+}
+
+// withThreads is gunicorn's gthread worker, where a new connection holds a thread from its handshake to its first response.
+func (tr transport) withThreads(t *testing.T, n int, ready <-chan struct{}) *upstream {
+	u, threads := tr.dead(t, "A"), make(chan struct{}, n)
+	var holders sync.Map
+	hold := func(client string) {
+		if _, held := holders.LoadOrStore(client, true); !held {
+			<-ready
+			threads <- struct{}{}
+		}
+	}
+	free := func(client string) {
+		if _, held := holders.LoadAndDelete(client); held {
+			<-threads
+		}
+	}
+	u.configure = func(s *http.Server) {
+		s.TLSConfig.GetConfigForClient = func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
+			hold(hello.Conn.RemoteAddr().String())
+			return nil, nil
+		}
+		count := s.ConnState
+		s.ConnState = func(conn net.Conn, state http.ConnState) {
+			if count(conn, state); state == http.StateClosed {
+				free(conn.RemoteAddr().String())
+			}
+		}
+	}
+	return u.does(func(w http.ResponseWriter, r *http.Request) {
+		hold(r.RemoteAddr)
+		defer free(r.RemoteAddr)
+		after(20*time.Millisecond, answers(200, ""))(w, r)
+	}).start()
+}
+
+// Stock leaves the last of such a burst waiting for as long as it keeps its unused connections.
+func TestUnusedConnectionsLeaveThreadsForRequests(t *testing.T) {
+	t.Parallel()
+	ready := make(chan struct{})
+	a := overTLS.withThreads(t, 2, ready)
+	c := startCaddy(t, "resilient_proxy %s {\n%s\n}", a, overTLS)
+	time.AfterFunc(200*time.Millisecond, func() { close(ready) }) // its start makes every handshake slow
+	equal(t, "failed", atOnce(30, c.post), 0)
 }
 
 func TestOnlyAHandshakeThatIsSlowerThanUsualIsRaced(t *testing.T) {

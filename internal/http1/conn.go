@@ -58,7 +58,7 @@ type Conn struct {
 
 	readLimit int64 // bytes that may still be read
 	readErr   error // sticky, since bufio drops an error that follows part of a line
-	wrote     bool  // any byte of this request has left
+	wrote     bool  // any byte of its latest request has left, so an idle one has been used
 	cause     atomic.Pointer[error]
 
 	canceler canceler

@@ -57,7 +57,7 @@ func (x *Exchange) Do(ctx context.Context, c *Conn) (*http.Response, *outcome.Er
 	if timeout := c.options.ResponseHeaderTimeout; timeout > 0 {
 		b.headerTimer = &headerTimer{conn: c, timeout: timeout}
 	}
-	askGzip := x.asksGzip(c.options)
+	askGzip, used := x.asksGzip(c.options), c.wrote
 	if err := b.send(askGzip); err != nil {
 		_ = b.Close()
 		return nil, err
@@ -80,7 +80,9 @@ func (x *Exchange) Do(ctx context.Context, c *Conn) (*http.Response, *outcome.Er
 		return res, nil
 	}
 	c.pool.NoteResponse(res)
-	c.pool.NoteSurvived(c.idleFor)
+	if used { // the wait for a first request has a timeout of its own
+		c.pool.NoteSurvived(c.idleFor)
+	}
 	if res.ContentLength < 0 && IsEventStream(res.Header) {
 		c.canceler.noteStream()
 	}

@@ -30,7 +30,7 @@ type Pool struct {
 	Timeouts
 
 	mu       sync.Mutex
-	conns    []*Conn       // the most recently used last
+	conns    []*Conn       // the most recently used last, but for any that have had no request
 	released chan struct{} // wakes Await
 	permits  Permits
 	disabled bool
@@ -50,7 +50,7 @@ func (p *Pool) usable(c *Conn) bool {
 	case !c.quiet():
 		p.noteClosed(c.idleFor)
 		return false
-	case c.secure:
+	case c.secure && c.wrote:
 		p.NoteOpen(c.idleFor)
 	}
 	return true
@@ -109,7 +109,7 @@ func (p *Pool) Await(ctx context.Context, options *Options, careful bool) *Conn 
 func (p *Pool) passOver(c *Conn) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if c.secure && len(p.conns) == 0 && p.sweeping && !p.disabled && c.options.IdleLimit == nil && c.options.MaxConnsPerHost == 0 {
+	if c.secure && c.wrote && len(p.conns) == 0 && p.sweeping && !p.disabled && c.options.IdleLimit == nil && c.options.MaxConnsPerHost == 0 {
 		p.conns = append(p.conns, c)
 	} else {
 		c.close()
@@ -119,17 +119,21 @@ func (p *Pool) passOver(c *Conn) {
 // Release gives an unused or finished connection back to its pool.
 func (c *Conn) Release() {
 	if evicted := c.pool.put(c); evicted != nil {
-		evicted.pool.evict(evicted)
+		evicted.pool.closeIf(evicted, func() bool { return true })
 	}
 }
 
-func (p *Pool) evict(c *Conn) {
+// closeIf closes c if it is still idle and unwanted, which is only then asked.
+func (p *Pool) closeIf(c *Conn, unwanted func() bool) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if at := slices.Index(p.conns, c); at >= 0 { // or it has just been taken
-		p.conns = slices.Delete(p.conns, at, at+1)
-		c.closeIdle()
+	at := slices.Index(p.conns, c)
+	if at < 0 || !unwanted() {
+		return false
 	}
+	p.conns = slices.Delete(p.conns, at, at+1)
+	c.closeIdle()
+	return true
 }
 
 func (c *Conn) closeIdle() {
@@ -154,7 +158,8 @@ func (p *Pool) put(c *Conn) (evicted *Conn) {
 		c.close()
 		return nil
 	}
-	p.conns, evicted = append(p.conns, c), c.options.IdleLimit.add(c)
+	p.insert(c)
+	evicted = c.options.IdleLimit.add(c)
 	p.most = max(p.most, len(p.conns))
 	if !p.sweeping {
 		p.sweeping = true

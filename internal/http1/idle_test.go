@@ -9,20 +9,31 @@ import (
 	"time"
 )
 
+func newTestPool() (*Pool, *Options) {
+	pool := new(Pool)
+	pool.lostUntil.Store(math.MinInt64) // the test's clock is before the epoch
+	return pool, &Options{Transport: &http.Transport{MaxIdleConnsPerHost: 32, IdleConnTimeout: time.Minute}, Yield: func() {}}
+}
+
+// pipe makes a connection that stays open and quiet.
+func (p *Pool) pipe(options *Options, used bool) *Conn {
+	socket, _ := net.Pipe()
+	c := p.NewConn(socket, nil, options)
+	c.wrote, c.quiet = used, func() bool { return true }
+	return c
+}
+
 func TestSurplusLastsOnlyWhileTheLoadNeedsIt(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var pool Pool
-		pool.lostUntil.Store(math.MinInt64) // the test's clock is before the epoch
-		options := &Options{Transport: &http.Transport{MaxIdleConnsPerHost: 32, IdleConnTimeout: time.Minute}, KeepSurplus: true}
+		pool, options := newTestPool()
+		options.KeepSurplus = true
 		// waves sends so many requests at once, ten times a second.
 		waves := func(size int, length time.Duration) (dials int) {
 			for range length / (100 * time.Millisecond) {
 				conns := make([]*Conn, size)
 				for i := range conns {
 					if conns[i] = pool.Take(options, false); conns[i] == nil {
-						socket, _ := net.Pipe()
-						conns[i] = pool.NewConn(socket, nil, options)
-						conns[i].quiet = func() bool { return true }
+						conns[i] = pool.pipe(options, true)
 						dials++
 					}
 				}
@@ -61,9 +72,7 @@ func BenchmarkIdleLock(b *testing.B) {
 		for pb.Next() {
 			c := pool.Take(options, false)
 			if c == nil {
-				socket, _ := net.Pipe()
-				c = pool.NewConn(socket, nil, options)
-				c.quiet = func() bool { return true }
+				c = pool.pipe(options, true)
 			}
 			c.Release()
 		}
@@ -73,16 +82,12 @@ func BenchmarkIdleLock(b *testing.B) {
 // Puma goes on accepting, a few at a time, while idle connections keep its threads waiting.
 func TestOnlyASpareConnectionGoesWhileOthersAreAccepted(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var pool Pool
-		pool.lostUntil.Store(math.MinInt64) // the test's clock is before the epoch
+		pool, options := newTestPool()
 		pool.longest = time.Millisecond
-		options := &Options{Transport: &http.Transport{MaxIdleConnsPerHost: 32, IdleConnTimeout: time.Minute}}
 		defer pool.AwaitAccept()(false)
 		time.Sleep(2 * acceptDelay)
 		pool.AwaitAccept()(true)
-		socket, _ := net.Pipe()
-		c := pool.NewConn(socket, nil, options)
-		c.quiet = func() bool { return true }
+		c := pool.pipe(options, true)
 		for _, idle := range []time.Duration{spareAfter / 2, spareAfter / 2, spareAfter / 2, 2 * spareAfter} {
 			c.Release()
 			time.Sleep(idle)

@@ -36,13 +36,13 @@ type Endpoint struct {
 		worked bool
 	}
 
-	pinned        atomic.Pointer[[]string]
-	connectTime   usualTime
-	secureTime    usualTime     // of a connect and its TLS handshake
-	spareDials    atomic.Int32  // under way, for trips that have taken another connection
-	awaitingSpare atomic.Int32  // trips
-	http2With     atomic.Uint64 // the id of the last client that it chose HTTP/2 with
-	warmUntil     atomic.Int64  // for Caddy's transport, in nanoseconds from epoch
+	pinned       atomic.Pointer[[]string]
+	connectTime  usualTime
+	secureTime   usualTime   // of a connect and its TLS handshake
+	secureInTime atomic.Bool // one of them has not been overdue
+	spares       spares
+	http2With    atomic.Uint64 // the id of the last client that it chose HTTP/2 with
+	warmUntil    atomic.Int64  // for Caddy's transport, in nanoseconds from epoch
 }
 
 // NewEndpoint takes what dial.ParseAddress does.
@@ -137,7 +137,13 @@ func (e *Endpoint) RaceDelay() time.Duration {
 	if e.connectTime.get() == 0 {
 		return firstRaceDelay
 	}
-	return max(minRaceDelay, slowFactor*max(e.connectTime.get(), e.secureTime.get()))
+	return max(e.overdueAfter(), slowFactor*e.secureTime.get())
+}
+
+// overdueAfter is how long a new connection may take before its trip would rather have another.
+// A handshake's usual time is left out, since it includes any waits for a slot.
+func (e *Endpoint) overdueAfter() time.Duration {
+	return max(minRaceDelay, slowFactor*e.connectTime.get())
 }
 
 // usualTime is a moving average, or 0 before its first time.

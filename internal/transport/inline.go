@@ -58,8 +58,8 @@ func (t *Trip) doWithDial(ctx context.Context, gate func() bool, fresh bool) (*h
 	}
 	start, checks := time.Now(), e.accepts.Pending() > 0
 	handshook := func(bool) {}
-	if c.UsesTLS(e) { // a handshake's usual time is left out, since it includes any waits for a slot
-		handshook = e.Pool.AwaitHandshake(max(firstRaceDelay, slowFactor*e.connectTime.get()))
+	if c.UsesTLS(e) {
+		handshook = e.Pool.AwaitHandshake(max(firstRaceDelay, e.overdueAfter()))
 	}
 	var d dialed
 	var released *http1.Conn
@@ -87,7 +87,7 @@ func (t *Trip) doOnNewConn(ctx context.Context, d dialed, gate func() bool) (res
 	if isTLS {
 		t.Endpoint.secureTime.note(time.Since(t.dialedAt))
 	}
-	if !d.speaksHTTP2() {
+	if !choseHTTP2(d.conn) {
 		accepted := t.Endpoint.Pool.AwaitAccept()
 		defer func() { accepted(res != nil) }()
 		return t.exchange(ctx, t.Endpoint.Pool.NewConn(d.conn, d.watcher, &t.Client.options), gate)
@@ -106,7 +106,7 @@ func (t *Trip) doOnNewConn(ctx context.Context, d dialed, gate func() bool) (res
 
 func (t *Trip) exchange(ctx context.Context, c *http1.Conn, gate func() bool) (*http.Response, *outcome.Error) {
 	if ctx.Err() != nil || gate != nil && !gate() {
-		c.Release()
+		c.Decline()
 		return nil, overtaken()
 	}
 	return t.Exchange.Do(ctx, c)

@@ -38,6 +38,11 @@ func (c *Client) handshake(ctx context.Context, socket net.Conn, host string, ht
 	return secure, nil
 }
 
+func choseHTTP2(conn net.Conn) bool {
+	secure, ok := conn.(*tls.Conn)
+	return ok && secure.ConnectionState().NegotiatedProtocol == "h2"
+}
+
 // dialTLS is the transport's TLS dialer. It is the only way to give net/http a
 // connection on which the inline client found that the upstream chooses HTTP/2.
 func (c *Client) dialTLS(ctx context.Context, network, address string) (net.Conn, error) {

@@ -101,8 +101,8 @@ func (rt *tracedRoundTrip) gotConn(info httptrace.GotConnInfo) {
 		rt.sent = true
 		return
 	}
-	secure, isTLS := info.Conn.(*tls.Conn)
-	rt.multiplexed = c.speaks("3") || isTLS && secure.ConnectionState().NegotiatedProtocol == "h2" || !isTLS && c.speaks("h2c")
+	_, isTLS := info.Conn.(*tls.Conn)
+	rt.multiplexed = c.speaks("3") || choseHTTP2(info.Conn) || !isTLS && c.speaks("h2c")
 	if isTLS && !info.Reused && rt.trip.dialedAt.IsZero() { // or the inline client made it
 		rt.endpoint.secureTime.note(time.Since(rt.start))
 	}

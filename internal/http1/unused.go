@@ -1,0 +1,32 @@
+package http1
+
+import (
+	"slices"
+	"time"
+)
+
+// insert adds an idle connection. One that has had no request may block
+// a thread of the upstream's, as with gunicorn, so it is the next to be taken.
+func (p *Pool) insert(c *Conn) {
+	at := len(p.conns)
+	for c.wrote && at > 0 && !p.conns[at-1].wrote {
+		at--
+	}
+	p.conns = slices.Insert(p.conns, at, c)
+}
+
+// Offer releases a new connection for a moment, and then closes it unless it has been taken. It reports whether it did.
+func (c *Conn) Offer() (closed bool) {
+	c.Release()
+	time.Sleep(spareAfter)
+	return c.pool.closeIf(c, func() bool { return !c.wrote })
+}
+
+// Decline gives back a connection on which nothing is to be sent after all.
+func (c *Conn) Decline() {
+	if c.wrote {
+		c.Release()
+	} else {
+		c.close()
+	}
+}
