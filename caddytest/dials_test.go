@@ -36,10 +36,12 @@ func TestRequestsShareOpenConnectionsWhileTheBacklogIsFull(t *testing.T) {
 func TestRequestsShareTheTLSConnectionsThatHaveSlots(t *testing.T) {
 	onBoth(t, func(t *testing.T, proxy string) {
 		const slots = 8
-		a := overTLS.withSlots(t, slots).does(after(5*time.Millisecond, answers(200, "")))
-		c := startCaddy(t, "%s %s {\n%s\n}", proxy, a, overTLS)
-		equal(t, "failed", atOnce(5*slots, c.inARow(20)), 0)
-		between(t, "handshakes", int(a.conns.Load()), 1, 2*slots)
+		for _, limit := range []string{"", "max_conns_per_host 100", "max_conns_per_host 20"} {
+			a := overTLS.withSlots(t, slots).does(after(5*time.Millisecond, answers(200, "")))
+			c := startCaddy(t, "%s %s {\n%s\n}", proxy, a, overTLS.with(limit))
+			equal(t, "failed", atOnce(5*slots, c.inARow(20)), 0)
+			between(t, "handshakes with "+limit, int(a.conns.Load()), 1, 2*slots)
+		}
 	})
 }
 

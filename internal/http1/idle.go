@@ -87,22 +87,25 @@ func (p *Pool) Take(options *Options, careful bool) *Conn {
 }
 
 // Await is Take, but waits its turn for a connection to be released, until ctx ends.
-func (p *Pool) Await(ctx context.Context, options *Options, careful bool) *Conn {
+// The connection comes with one of permits, which is left to others meanwhile.
+func (p *Pool) Await(ctx context.Context, options *Options, careful bool, permits Permits) *Conn {
 	p.mu.Lock()
 	if p.released == nil {
 		p.released = make(chan struct{}, 1)
 	}
 	p.mu.Unlock()
-	for {
+	for permits.Take(ctx) {
 		if c := p.Take(options, careful); c != nil {
 			return c
 		}
+		permits.Free()
 		select {
 		case <-p.released:
 		case <-ctx.Done():
 			return nil
 		}
 	}
+	return nil
 }
 
 // passOver makes room for the connection that will replace c. The only TLS connection stays, to show how long one lasts.

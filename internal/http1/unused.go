@@ -15,9 +15,8 @@ func (p *Pool) insert(c *Conn) {
 	p.conns = slices.Insert(p.conns, at, c)
 }
 
-// Offer releases a new connection for a moment, and then closes it unless it has been taken. It reports whether it did.
-func (c *Conn) Offer() (closed bool) {
-	c.Release()
+// CloseIfUnwanted waits a moment for a new connection that has been released to be taken, or else closes it.
+func (c *Conn) CloseIfUnwanted() (closed bool) {
 	time.Sleep(spareAfter)
 	return c.pool.closeIf(c, func() bool { return !c.wrote })
 }

@@ -17,7 +17,8 @@ func TestAnUnusedConnectionIsTakenFirstOrClosed(t *testing.T) {
 		pool, options := newTestPool()
 		for _, wanted := range []bool{true, false} {
 			spare, closed := pool.pipe(options, false), make(chan bool)
-			go func() { closed <- spare.Offer() }()
+			spare.Release()
+			go func() { closed <- spare.CloseIfUnwanted() }()
 			time.Sleep(spareAfter / 2)
 			pool.pipe(options, true).Release()
 			if wanted {

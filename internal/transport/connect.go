@@ -59,7 +59,7 @@ func (t *Trip) dialOrReuse(ctx context.Context) (dialed, *http1.Conn) {
 	select {
 	case <-waiting.Done():
 	case <-time.After(delay):
-		released = e.Pool.Await(waiting, &c.options, t.Careful)
+		released = e.Pool.Await(waiting, &c.options, t.Careful, t.permits) // the dial keeps the first permit
 	}
 	if released == nil {
 		cancel()
@@ -70,6 +70,6 @@ func (t *Trip) dialOrReuse(ctx context.Context) (dialed, *http1.Conn) {
 		cancel()
 	}
 	e.spares.add(result, cancel)
-	go c.finishSpare(e, result, cancel)
+	go c.finishSpare(e, result, cancel, t.permits)
 	return dialed{}, released
 }

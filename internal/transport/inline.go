@@ -63,7 +63,7 @@ func (t *Trip) doWithDial(ctx context.Context, gate func() bool, fresh bool) (*h
 	}
 	var d dialed
 	var released *http1.Conn
-	if fresh || c.options.DisableKeepAlives || t.permits != nil && c.UsesTLS(e) { // a spare dial would have no permit
+	if fresh || c.options.DisableKeepAlives {
 		d = c.dialInline(ctx, e)
 	} else {
 		d, released = t.dialOrReuse(ctx)

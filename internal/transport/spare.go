@@ -50,35 +50,37 @@ func (t *Trip) awaitSpare(ctx context.Context, delay time.Duration) *http1.Conn 
 	}
 	ctx, cancel := context.WithTimeout(ctx, delay)
 	defer cancel()
-	return e.Pool.Await(ctx, &t.Client.options, t.Careful)
+	return e.Pool.Await(ctx, &t.Client.options, t.Careful, nil)
 }
 
 // finishSpare pools a TLS connection that its trip no longer needs, since the upstream has had the cost of it.
-func (c *Client) finishSpare(e *Endpoint, result <-chan dialed, cancel context.CancelFunc) {
+func (c *Client) finishSpare(e *Endpoint, result <-chan dialed, cancel context.CancelFunc, permits http1.Permits) {
 	wasted := e.spares.wasted.Load()
 	timeout := time.AfterFunc(spareDialTimeout, cancel)
-	spare := c.newSpare(e, <-result)
+	spare := c.poolSpare(e, <-result)
 	timeout.Stop()
 	cancel()
 	e.spares.remove(result)
-	switch {
-	case spare == nil:
-	case wasted && !e.secureInTime.Load(): // it was not only starting up, and bursts have no other way to add to the pool
-		spare.Release()
-	case spare.Offer(): // the load has passed, and each of the rest may block a thread in its turn
+	permits.Free()
+	if spare == nil || wasted && !e.secureInTime.Load() { // it was not only starting up, and bursts have no other way to add to the pool
+		return
+	}
+	if spare.CloseIfUnwanted() { // the load has passed, and each of the rest may block a thread in its turn
 		e.spares.wasted.Store(true)
 		e.spares.cancelAll()
 	}
 }
 
-// newSpare returns nil if the dial has given nothing that can be pooled.
-func (c *Client) newSpare(e *Endpoint, d dialed) *http1.Conn {
+// poolSpare returns nil if the dial has given nothing that can be pooled.
+func (c *Client) poolSpare(e *Endpoint, d dialed) *http1.Conn {
 	if d.err != nil {
 		return nil
 	}
 	// Tickets left unread would look like the upstream's goodbye.
 	if secure, ok := d.conn.(*tls.Conn); ok && !choseHTTP2(secure) && http1.NoDataWithin(secure, ticketWait+2*e.connectTime.get()) {
-		return e.Pool.NewConn(secure, d.watcher, &c.options)
+		spare := e.Pool.NewConn(secure, d.watcher, &c.options)
+		spare.Release()
+		return spare
 	}
 	_ = d.conn.Close()
 	return nil

@@ -94,6 +94,23 @@ func TestOneSpareDialStandsForTheNextTripUntilItsTimeIsUp(t *testing.T) {
 	})
 }
 
+func TestASpareDialCountsAgainstMaxConnsPerHost(t *testing.T) {
+	withFullUpstream(t, func(t *testing.T, u *fullUpstream) {
+		u.permits = u.Endpoint.Pool.Permits(2)
+		expectTaken := func(want int) {
+			if got := len(u.permits); got != want {
+				t.Errorf("%d permits are taken, want %d", got, want)
+			}
+		}
+		u.permits.Try()
+		time.AfterFunc(2*minRaceDelay, func() { expectTaken(1) })
+		u.reuse(t, 3*minRaceDelay)
+		expectTaken(2)
+		u.expectDials(t, spareDialTimeout, 0)
+		expectTaken(1)
+	})
+}
+
 func TestASpareThatNoTripWantsEndsTheOthers(t *testing.T) {
 	// Where no handshake has been in time, that holds only for the first burst.
 	for inTime, dialsLeft := range map[bool][]int32{true: {0, 0}, false: {0, 1}} {
