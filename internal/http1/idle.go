@@ -119,7 +119,7 @@ func (p *Pool) passOver(c *Conn) {
 	}
 }
 
-// Release gives an unused or finished connection back to its pool.
+// Release gives a connection to its pool.
 func (c *Conn) Release() {
 	if evicted := c.pool.put(c); evicted != nil {
 		evicted.pool.closeIf(evicted, func() bool { return true })
