@@ -67,6 +67,7 @@ func TestLimitIsLearnedOverEachTransport(t *testing.T) {
 	forEach(t, []transport{inline, netHTTP, overH2C, overH2}, func(t *testing.T, tr transport) {
 		a := tr.upstream(t, "A").does(workers(2))
 		c := startCaddy(t, "resilient_proxy %s {\nadaptive_limit 1s {\nfair_by {header.X-User}\n}\n%s\n}", a, tr)
+		c.get("/").expect(t, 200) // or HTTP/2 starts with a handshake for each request, which starves a slow machine
 		c.spike("X-User: flood")
 		c.awaitLimit(a)
 		for range 10 {
