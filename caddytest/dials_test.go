@@ -141,6 +141,28 @@ func TestUnusedConnectionsLeaveThreadsForRequests(t *testing.T) {
 	equal(t, "failed", atOnce(30, c.post), 0)
 }
 
+func TestABurstSharesTheFirstHTTP2Connection(t *testing.T) {
+	onBoth(t, func(t *testing.T, proxy string) {
+		const clients = 12
+		for _, limit := range []string{"", "max_conns_per_host 1", "max_conns_per_host 4"} {
+			a := overH2.dead(t, "A").does(together(clients))
+			var handshakes atomic.Int64
+			a.configure = func(s *http.Server) {
+				s.TLSConfig.GetConfigForClient = func(*tls.ClientHelloInfo) (*tls.Config, error) {
+					if handshakes.Add(1) > 1 {
+						<-t.Context().Done()
+					}
+					time.Sleep(200 * time.Millisecond) // while the rest of the burst comes
+					return nil, nil
+				}
+			}
+			c := startCaddy(t, "%s %s {\n%s\n}", proxy, a.start(), overH2.with(limit))
+			equal(t, "failed with "+limit, atOnce(clients, c.inARow(1)), 0)
+			equal(t, "requests", a.count(), clients)
+		}
+	})
+}
+
 func TestOnlyAHandshakeThatIsSlowerThanUsualIsRaced(t *testing.T) {
 	forAll(t, []transport{overTLS, netHTTPS, overH2}, func(t *testing.T, tr transport) {
 		a, frozen := tr.withSlowHandshakes(t)

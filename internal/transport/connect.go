@@ -3,6 +3,7 @@ package transport
 import (
 	"context"
 	"net"
+	"sync/atomic"
 	"time"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/http1"
@@ -15,6 +16,7 @@ type dialed struct {
 	conn    net.Conn // a *tls.Conn over a *tracedSocket, if it is secure
 	watcher *sockets.Watcher
 	err     *outcome.Error
+	shares  bool // the dial was ended, since there is an HTTP/2 connection to share
 }
 
 // dialInline connects, and completes any handshake.
@@ -50,6 +52,13 @@ func (t *Trip) dialOrReuse(ctx context.Context) (dialed, *http1.Conn) {
 	dialing, cancel := context.WithCancel(context.Background())
 	waiting, stopWaiting := context.WithCancel(ctx)
 	defer stopWaiting()
+	var shares atomic.Bool
+	if c.UsesTLS(e) {
+		defer e.handshakes.add(c, func() {
+			shares.Store(true)
+			stopWaiting()
+		})()
+	}
 	result := make(chan dialed, 1)
 	go func() {
 		result <- c.dialInline(dialing, e)
@@ -63,13 +72,15 @@ func (t *Trip) dialOrReuse(ctx context.Context) (dialed, *http1.Conn) {
 	}
 	if released == nil {
 		cancel()
-		return <-result, nil
+		d := <-result
+		d.shares = d.err != nil && shares.Load()
+		return d, nil
 	}
 	// A plain connection is cheap to make again, and an unused one may block a thread of the upstream's.
 	if !c.UsesTLS(e) {
 		cancel()
 	}
-	e.spares.add(result, cancel)
+	e.spares.count.Add(1)
 	go c.finishSpare(e, result, cancel, t.permits)
 	return dialed{}, released
 }

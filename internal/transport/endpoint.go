@@ -41,6 +41,7 @@ type Endpoint struct {
 	secureTime   usualTime   // of a connect and its TLS handshake
 	secureInTime atomic.Bool // one of them has not been overdue
 	spares       spares
+	handshakes   cancels       // that trips are waiting for
 	http2With    atomic.Uint64 // the id of the last client that it chose HTTP/2 with
 	warmUntil    atomic.Int64  // for Caddy's transport, in nanoseconds from epoch
 }

@@ -53,6 +53,10 @@ func (t *Trip) doOnUsedConn(ctx context.Context, c *http1.Conn, gate func() bool
 
 func (t *Trip) doWithDial(ctx context.Context, gate func() bool, fresh bool) (*http.Response, *outcome.Error) {
 	c, e := t.Client, t.Endpoint
+	if !t.isInline() { // the upstream chose HTTP/2 while the trip waited for a permit or a handshake
+		t.freePermit()
+		return t.doTransport(ctx, gate)
+	}
 	if t.permits != nil {
 		e.Pool.CloseOne()
 	}
@@ -69,6 +73,9 @@ func (t *Trip) doWithDial(ctx context.Context, gate func() bool, fresh bool) (*h
 		d, released = t.dialOrReuse(ctx)
 	}
 	handshook(d.conn != nil)
+	if d.shares {
+		return t.doWithDial(ctx, gate, fresh)
+	}
 	if checks && d.err == nil {
 		t.checkTime = time.Since(start)
 	}
@@ -101,7 +108,18 @@ func (t *Trip) doOnNewConn(ctx context.Context, d dialed, gate func() bool) (res
 			_ = secure.Close()
 		}
 	}()
-	return t.doTransport(ctx, gate)
+	return t.doTransport(ctx, func() bool {
+		// The transport has the connection now, so no other trip need wait for its own.
+		t.Endpoint.handshakes.cancelAll(t.Client)
+		t.freePermit()
+		return gate == nil || gate()
+	})
+}
+
+// freePermit is for a trip that leaves the inline client. Caddy's transport keeps its own count.
+func (t *Trip) freePermit() {
+	t.permits.Free()
+	t.permits = nil
 }
 
 func (t *Trip) exchange(ctx context.Context, c *http1.Conn, gate func() bool) (*http.Response, *outcome.Error) {

@@ -3,7 +3,6 @@ package transport
 import (
 	"context"
 	"crypto/tls"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -19,26 +18,10 @@ const (
 
 // spares is the dials that are under way for trips that have taken another connection.
 type spares struct {
-	cancels  sync.Map // context.CancelFunc, by where the dial's result comes
+	cancels
 	count    atomic.Int32
 	awaiting atomic.Int32 // trips
 	wasted   atomic.Bool  // one has been closed unused
-}
-
-func (s *spares) add(result <-chan dialed, cancel context.CancelFunc) {
-	s.cancels.Store(result, cancel)
-	s.count.Add(1)
-}
-
-func (s *spares) remove(result <-chan dialed) {
-	s.cancels.Delete(result)
-	s.count.Add(-1)
-}
-
-func (s *spares) cancelAll() {
-	for _, cancel := range s.cancels.Range {
-		cancel.(context.CancelFunc)()
-	}
 }
 
 // awaitSpare waits for a released connection if there is a spare dial for this trip, since another would only queue behind that.
@@ -56,18 +39,20 @@ func (t *Trip) awaitSpare(ctx context.Context, delay time.Duration) *http1.Conn 
 // finishSpare pools a TLS connection that its trip no longer needs, since the upstream has had the cost of it.
 func (c *Client) finishSpare(e *Endpoint, result <-chan dialed, cancel context.CancelFunc, permits http1.Permits) {
 	wasted := e.spares.wasted.Load()
+	remove := e.spares.add(c, cancel)
 	timeout := time.AfterFunc(spareDialTimeout, cancel)
 	spare := c.poolSpare(e, <-result)
 	timeout.Stop()
 	cancel()
-	e.spares.remove(result)
+	remove()
+	e.spares.count.Add(-1)
 	permits.Free()
 	if spare == nil || wasted && !e.secureInTime.Load() { // it was not only starting up, and bursts have no other way to add to the pool
 		return
 	}
 	if spare.CloseIfUnwanted() { // the load has passed, and each of the rest may block a thread in its turn
 		e.spares.wasted.Store(true)
-		e.spares.cancelAll()
+		e.spares.cancelAll(c)
 	}
 }
 
