@@ -178,3 +178,43 @@ func TestOnlyAHandshakeThatIsSlowerThanUsualIsRaced(t *testing.T) {
 		}
 	})
 }
+
+// withLostRaces serves A and B in turn, with a history. While stalled is set, A finishes no handshake, and so loses each race to B.
+func withLostRaces(t *testing.T, tr transport) (c *instance, a, b *upstream, stalled *atomic.Bool) {
+	a, b, stalled = tr.dead(t, "A"), tr.upstream(t, "B"), new(atomic.Bool)
+	a.configure = func(s *http.Server) {
+		s.TLSConfig.GetConfigForClient = func(*tls.ClientHelloInfo) (*tls.Config, error) {
+			if stalled.Load() {
+				<-t.Context().Done()
+			}
+			return nil, nil
+		}
+	}
+	c = startCaddy(t, "resilient_proxy %s %s {\nlb_policy round_robin\n%s\n}", a.start(), b, tr.with("keepalive off"))
+	c.tally(10)
+	stalled.Store(true)
+	return c, a, b, stalled
+}
+
+func TestLoserOfARaceIsFreedBeforeTheWinnerAnswers(t *testing.T) {
+	forAll(t, []transport{overTLS, netHTTPS, overH2}, func(t *testing.T, tr transport) {
+		c, a, b, _ := withLostRaces(t, tr)
+		released, before, failed := make(chan struct{}), b.count(), make(chan int, 1)
+		b.does(until(released))
+		go func() { failed <- atOnce(2, c.post) }()
+		eventually(t, "both are at B, and none at A", func() bool { return b.count() == before+2 && c.state(a).InFlight == 0 })
+		close(released)
+		equal(t, "failed", receive(t, failed), 0)
+	})
+}
+
+func TestStuckRequestIsRescuedByThePeerThatLostItsRace(t *testing.T) {
+	forAll(t, []transport{overTLS, netHTTPS, overH2}, func(t *testing.T, tr transport) {
+		c, _, b, stalled := withLostRaces(t, tr)
+		before, failed := b.does(hangs).count(), make(chan int, 1)
+		go func() { failed <- atOnce(4, c.inARow(1)) }()
+		eventually(t, "all are at B", func() bool { return b.count() == before+4 })
+		stalled.Store(false)
+		equal(t, "failed", receive(t, failed), 0)
+	})
+}

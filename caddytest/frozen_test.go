@@ -41,14 +41,16 @@ func TestFrozenUpstreamIsEjectedUnderAnyPolicyAndReturns(t *testing.T) {
 			var replies []<-chan reply
 			askUntil := func(what string, condition func() bool) {
 				eventually(t, what, func() bool {
-					for range 5 {
-						user := fmt.Sprint("X-User: ", len(replies))
-						replies = append(replies, later(func() reply { return c.get("/", user) }))
-					}
+					user := fmt.Sprint("X-User: ", len(replies))
+					replies = append(replies, later(func() reply { return c.get("/", user) }))
 					return condition()
 				})
 			}
-			askUntil("A has a history", func() bool { return a.count() > 20 })
+			// One at a time, since a backlog would show the route to be slow.
+			eventually(t, "A has a history", func() bool {
+				c.tally(5, fmt.Sprint("X-User: ", b.count()+a.count()))
+				return a.count() > 20
+			})
 			a.does(hangs)
 			askUntil("A is ejected", func() bool { return c.state(a).State == "ejected" })
 			for _, r := range replies {
@@ -227,6 +229,19 @@ func TestStuckRequestIsRescuedByAPeerThatItOnceFailedToConnectTo(t *testing.T) {
 	eventually(t, "all are at B", func() bool { return b.count() == 3 })
 	a.start()
 	equal(t, "failed", receive(t, failed), 0)
+}
+
+func TestRescueIsTheTrialOfAnEjectedPeer(t *testing.T) {
+	t.Parallel()
+	a, b, _ := newUpstreams(t)
+	c := startCaddy(t, "resilient_proxy %s %s {\nlb_policy round_robin\n}", a.does(answers(500, "")), b)
+	eventually(t, "A is ejected", func() bool {
+		c.tally(10)
+		return c.state(a).State == "ejected"
+	})
+	a.does(nil)
+	b.does(hangs)
+	equal(t, "failed", atOnce(8, c.inARow(1)), 0) // and no other request comes to restore A
 }
 
 // Many servers answer a request whose connection is closing. Over TLS, that answer can be read between our close_notify and our close.

@@ -40,7 +40,6 @@ func (r *Run) hedgeDelay(a *Attempt) time.Duration {
 type parallelAttempts struct {
 	run     *Run
 	running []*Attempt
-	lost    []*Attempt // ended without a send permit
 	ended   chan *Attempt
 
 	hedgeDelay time.Duration
@@ -80,7 +79,7 @@ func (r *Run) newParallel(hedgeDelay time.Duration) *parallelAttempts {
 }
 
 func (c *parallelAttempts) await(ctx context.Context, race, hedge <-chan time.Time) *Attempt {
-	defer c.cancelOthers(nil) // if a matcher or a selector panics
+	defer c.cancelOthers() // if a matcher or a selector panics
 	for {
 		select {
 		case <-race:
@@ -215,7 +214,10 @@ func (c *parallelAttempts) settle(a *Attempt) bool {
 	r := c.run
 	othersLeft := c.remove(a)
 	if a.Err != nil && a.Err.Class == outcome.Overtaken {
-		c.lost = append(c.lost, a)
+		c.mu.Lock()
+		winners := slices.Clone(c.sending)
+		c.mu.Unlock()
+		c.dismiss(a, winners...)
 		return false // whoever took the last send permit is still running
 	}
 	r.report(a)
@@ -247,24 +249,27 @@ func (c *parallelAttempts) remove(a *Attempt) (othersLeft bool) {
 }
 
 // cancelOthers ends every attempt but the winner.
-func (c *parallelAttempts) cancelOthers(winner *Attempt) {
+func (c *parallelAttempts) cancelOthers(winners ...*Attempt) {
 	for _, a := range c.running {
 		a.cancel(outcome.ErrOvertaken)
 	}
 	for range c.running {
-		c.lost = append(c.lost, <-c.ended)
+		c.dismiss(<-c.ended, winners...)
 	}
-	for _, a := range c.lost {
-		if a.Response != nil || winner != nil && a.Lease.Start.Before(winner.Lease.Start) {
-			c.run.report(a)
-		} else { // it had a later start, so losing says nothing about its upstream
-			a.reported = true
-			a.Lease.Report(hosts.Report{Err: a.Err, Excused: true}, a.endedAt)
-		}
-		if !a.delivered() {
-			c.run.selection.Untry(a.Lease)
-		}
-		a.release()
+	c.running = nil
+}
+
+// dismiss reports and releases an attempt that has lost. Left open until the winner
+// answers, it would look stuck at its upstream, and keep a rescue from going there.
+func (c *parallelAttempts) dismiss(a *Attempt, winners ...*Attempt) {
+	if a.Response != nil || slices.ContainsFunc(winners, func(w *Attempt) bool { return a.Lease.Start.Before(w.Lease.Start) }) {
+		c.run.report(a)
+	} else { // it had a later start, so losing says nothing about its upstream
+		a.reported = true
+		a.Lease.Report(hosts.Report{Err: a.Err, Excused: true}, a.endedAt)
 	}
-	c.running, c.lost = nil, nil
+	if !a.delivered() {
+		c.run.selection.Untry(a.Lease)
+	}
+	a.release()
 }

@@ -114,7 +114,9 @@ func (s *Selection) unusable(m *members.Member, now time.Time) bool {
 	case len(s.tried) > 0 && s.mayProtect() && m.Record.Overloaded(now):
 		s.sawOverloaded = true
 	case s.rescuing:
-		return m.Host.Ejection.Cause != outlier.None || m.Record.Queueing(now) || m.Host.Stalled(now) || m.Host.MayBeFrozen(now)
+		// A rescue can be a trial, since no other request may come to be one.
+		e := &m.Host.Ejection
+		return e.Cause.Down() || e.Cause == outlier.Faulty && !e.Due || m.Record.Queueing(now) || m.Host.Stalled(now) || m.Host.MayBeFrozen(now)
 	default:
 		return s.maxDelay > 0 && (m.Record.Busy(s.maxDelay, now) || m.Host.Unwell(s.route, now))
 	}
