@@ -171,7 +171,7 @@ func TestOnlyAHandshakeThatIsSlowerThanUsualIsRaced(t *testing.T) {
 		eventually(t, "A has served", func() bool { return c.get("/").body == "A" })
 		before := a.conns.Load() + b.conns.Load()
 		c.tally(6)
-		equal(t, "connections", a.conns.Load()+b.conns.Load()-before, 6)
+		between(t, "connections", int(a.conns.Load()+b.conns.Load()-before), 5, 6) // an earlier race may have left one
 		frozen.Store(true)
 		for range 4 {
 			c.post().expect(t, 200, "B")
