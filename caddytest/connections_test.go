@@ -250,8 +250,9 @@ func TestLackOfDescriptorsIsNoUpstreamsFault(t *testing.T) {
 
 func TestAbandonedFastCGIRequestKeepsItsPlace(t *testing.T) {
 	onBoth(t, func(t *testing.T, proxy string) {
-		const wait = `file_put_contents(__DIR__."/started", "x", FILE_APPEND); for ($i = 0; $i < 3000 && !file_exists(__DIR__."/go"); $i++) usleep(10000);`
-		for _, script := range []string{wait, `echo "a"; ob_flush(); flush();` + wait} {
+		const start, flush = `file_put_contents(__DIR__."/started", "x", FILE_APPEND);`, `echo "a"; ob_flush(); flush();`
+		const wait = `for ($i = 0; $i < 3000 && !file_exists(__DIR__."/go"); $i++) usleep(10000);`
+		for _, script := range []string{start + wait, flush + start + wait, start + "usleep(100000);" + flush + wait} {
 			root, fpm := startPHP(t, 8, map[string]string{"index.php": "<?php " + script, "quick.php": ""})
 			started := func() int {
 				marks, _ := os.ReadFile(filepath.Join(root, "started"))
@@ -270,4 +271,19 @@ func TestAbandonedFastCGIRequestKeepsItsPlace(t *testing.T) {
 			eventually(t, "the places are free", func() bool { return c.get("/quick.php").status == 200 })
 		}
 	})
+}
+
+// Stock reads on until the script ends.
+func TestAbandonedFastCGIStreamIsEnded(t *testing.T) {
+	t.Parallel()
+	const stream = `<?php touch(__DIR__."/started"); for ($i = 0; $i < 300; $i++) { usleep(200000); echo "a"; ob_flush(); flush(); }`
+	root, fpm := startPHP(t, 1, map[string]string{"index.php": stream, "quick.php": ""})
+	c := startCaddy(t, "resilient_proxy %s {\ntransport fastcgi {\nroot %s\nsplit .php\n}\n}", fpm, root)
+	conn, _ := c.dial(request("GET /index.php", "", ""))
+	eventually(t, "the script runs", func() bool {
+		_, err := os.Stat(filepath.Join(root, "started"))
+		return err == nil
+	})
+	check(conn.Close())
+	c.get("/quick.php").expect(t, 200) // by the only worker
 }

@@ -163,17 +163,29 @@ func (rt *tracedRoundTrip) send(req *http.Request) (*http.Response, error) {
 	<-connected
 	select {
 	case <-done:
-		return res, err
 	case <-rt.Done():
-		rt.running = make(chan struct{})
-		go func() {
-			defer close(rt.running)
-			<-done
-			if err == nil {
-				_ = res.Body.Close()
-			}
-		}()
-		return nil, context.Cause(rt)
+	}
+	if rt.Err() == nil {
+		return res, err
+	}
+	rt.running = make(chan struct{})
+	go func() {
+		defer close(rt.running)
+		<-done
+		if err == nil {
+			awaitNextOutput(res.Body)
+			_ = res.Body.Close()
+		}
+	}()
+	return nil, context.Cause(rt)
+}
+
+// awaitNextOutput reads what came with the header, and then what follows. A script
+// notices a closed connection only when it writes, so it keeps its worker until then.
+func awaitNextOutput(body io.Reader) {
+	buffer := make([]byte, 32<<10)
+	if _, err := body.Read(buffer); err == nil {
+		_, _ = body.Read(buffer)
 	}
 }
 
