@@ -92,9 +92,14 @@ func TestLimitIsLearnedForGRPC(t *testing.T) {
 	c := newCaddy(t).secure().start("resilient_proxy h2c://%s {\nadaptive_limit 1s\n}", a)
 	conn := must(grpc.NewClient("passthrough:///"+c.address, grpc.WithTransportCredentials(credentials.NewTLS(trustMock()))))
 	defer conn.Close()
+	call := func() codes.Code {
+		_, err := grpc_health_v1.NewHealthClient(conn).Check(t.Context(), new(grpc_health_v1.HealthCheckRequest))
+		return status.Code(err)
+	}
+	equal(t, "first call", call(), codes.OK) // or those that await the connection all come at once
 	var refused atomic.Bool
 	spike(t, func() {
-		if _, err := grpc_health_v1.NewHealthClient(conn).Check(t.Context(), new(grpc_health_v1.HealthCheckRequest)); status.Code(err) == codes.Unavailable {
+		if call() == codes.Unavailable {
 			refused.Store(true)
 		}
 	})
