@@ -142,3 +142,26 @@ func TestSlowAcceptsOfClientsThatPauseComeToAnEnd(t *testing.T) {
 		})
 	}
 }
+
+func TestHandshakeClosesOnlyAConnectionThatItsRequestWillNotTake(t *testing.T) {
+	const delay = 250 * time.Millisecond
+	for _, c := range []struct {
+		reuses bool
+		idle   time.Duration
+		kept   bool
+	}{{true, spareAfter / 2, true}, {true, 2 * spareAfter, false}, {false, spareAfter / 2, false}} {
+		synctest.Test(t, func(t *testing.T) {
+			pool, options := newTestPool()
+			done := pool.AwaitHandshake(delay, c.reuses)
+			time.Sleep(delay - c.idle)
+			pool.pipe(options, true).Release()
+			time.Sleep(c.idle)
+			synctest.Wait()
+			done(false)
+			if kept := pool.Take(options, false) != nil; kept != c.kept {
+				t.Errorf("%+v: kept is %v", c, kept)
+			}
+			time.Sleep(sweepInterval)
+		})
+	}
+}

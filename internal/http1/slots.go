@@ -93,8 +93,9 @@ func (p *Pool) recheckSoon() {
 }
 
 // AwaitHandshake closes an idle connection after each delay until done is called. A handshake
-// that waits so long may need the slot of one that its request may not use.
-func (p *Pool) AwaitHandshake(delay time.Duration) (done func(finished bool)) {
+// that waits so long may need the slot of one that its request may not use. If the request
+// reuses connections, one that has only just been released is left for it to take.
+func (p *Pool) AwaitHandshake(delay time.Duration, reuses bool) (done func(finished bool)) {
 	var timer *time.Timer
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -105,7 +106,7 @@ func (p *Pool) AwaitHandshake(delay time.Duration) (done func(finished bool)) {
 			return
 		}
 		timer.Reset(delay)
-		if len(p.conns) > 0 && !p.accepting() {
+		if len(p.conns) > 0 && !p.accepting() && (!reuses || time.Since(epoch)-p.conns[0].idleSince >= spareAfter) {
 			p.closeOldest()
 		}
 	})

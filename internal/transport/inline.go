@@ -61,16 +61,16 @@ func (t *Trip) doWithDial(ctx context.Context, gate func() bool, fresh bool) (*h
 		e.Pool.CloseOne()
 	}
 	start, checks := time.Now(), e.accepts.Pending() > 0
-	handshook := func(bool) {}
+	handshook, reuses := func(bool) {}, !fresh && !c.options.DisableKeepAlives
 	if c.UsesTLS(e) {
-		handshook = e.Pool.AwaitHandshake(max(firstRaceDelay, e.overdueAfter()))
+		handshook = e.Pool.AwaitHandshake(max(firstRaceDelay, e.overdueAfter()), reuses)
 	}
 	var d dialed
 	var released *http1.Conn
-	if fresh || c.options.DisableKeepAlives {
-		d = c.dialInline(ctx, e)
-	} else {
+	if reuses {
 		d, released = t.dialOrReuse(ctx)
+	} else {
+		d = c.dialInline(ctx, e)
 	}
 	handshook(d.conn != nil)
 	if d.shares {
