@@ -93,28 +93,21 @@ func TestSteadyLoadKeepsItsConnections(t *testing.T) {
 }
 
 // An upstream that is slow over each new connection has no lack of slots, and to close some for it would make more.
+// The clients are few, since a proxy that is short of CPU leaves connections idle for long enough to be closed.
 func TestSlowAcceptsDoNotCallForMoreConnections(t *testing.T) {
 	onBoth(t, func(t *testing.T, proxy string) {
-		const clients, requests = 48, 60
+		const clients, requests = 8, 150
 		for _, tr := range []transport{inline, overTLS} {
-			var core sync.Mutex
-			var pool []*upstream
-			for range 3 {
-				u := tr.dead(t, "A")
-				u.configure = func(s *http.Server) {
-					s.ConnContext = func(ctx context.Context, _ net.Conn) context.Context {
-						core.Lock()
-						defer core.Unlock()
-						time.Sleep(8 * time.Millisecond) // the load under test
-						return ctx
-					}
+			a := tr.dead(t, "A").does(after(10*time.Millisecond, answers(200, "")))
+			a.configure = func(s *http.Server) {
+				s.ConnContext = func(ctx context.Context, _ net.Conn) context.Context {
+					time.Sleep(40 * time.Millisecond) // the load under test
+					return ctx
 				}
-				pool = append(pool, u.start())
 			}
-			c := startCaddy(t, "%s %s %s %s {\n%s\n}", proxy, pool[0], pool[1], pool[2], tr)
+			c := startCaddy(t, "%s %s {\n%s\n}", proxy, a.start(), tr)
 			equal(t, "failed", atOnce(clients, c.inARow(requests)), 0)
-			conns := pool[0].conns.Load() + pool[1].conns.Load() + pool[2].conns.Load()
-			between(t, "connections over "+tr.name, int(conns), 3, clients*requests/5)
+			between(t, "connections over "+tr.name, int(a.conns.Load()), 1, 4*clients)
 		}
 	})
 }

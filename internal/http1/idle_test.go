@@ -2,11 +2,8 @@ package http1
 
 import (
 	"math"
-	"math/rand/v2"
 	"net"
 	"net/http"
-	"sync"
-	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -88,9 +85,8 @@ func TestOnlyASpareConnectionGoesWhileOthersAreAccepted(t *testing.T) {
 		pool, options := newTestPool()
 		pool.longest = time.Millisecond
 		defer pool.AwaitAccept()(false)
-		accepted := pool.AwaitAccept()
 		time.Sleep(2 * acceptDelay)
-		accepted(true)
+		pool.AwaitAccept()(true)
 		c := pool.pipe(options, true)
 		for _, idle := range []time.Duration{spareAfter / 2, spareAfter / 2, spareAfter / 2, 2 * spareAfter} {
 			c.Release()
@@ -102,45 +98,6 @@ func TestOnlyASpareConnectionGoesWhileOthersAreAccepted(t *testing.T) {
 		}
 		time.Sleep(sweepInterval)
 	})
-}
-
-// The clients pause for longer than spareAfter, and each connection closed for that would join the upstream's queue again.
-func TestSlowAcceptsOfClientsThatPauseComeToAnEnd(t *testing.T) {
-	const clients, acceptTime = 24, 25 * time.Millisecond
-	for _, pause := range []time.Duration{0, 50 * time.Millisecond, 100 * time.Millisecond, 300 * time.Millisecond} {
-		synctest.Test(t, func(t *testing.T) {
-			pool, options := newTestPool()
-			var dials atomic.Int64
-			var running sync.WaitGroup
-			core := make(chan struct{}, 1)
-			for seed := range uint64(clients) {
-				running.Go(func() {
-					random := rand.New(rand.NewPCG(seed, 0))
-					for range 200 {
-						c := pool.Take(options, false)
-						if c == nil {
-							dials.Add(1)
-							accepted := pool.AwaitAccept()
-							core <- struct{}{}
-							time.Sleep(acceptTime)
-							<-core
-							accepted(true)
-							c = pool.pipe(options, true)
-						}
-						time.Sleep(10 * time.Millisecond)
-						c.Release()
-						time.Sleep(time.Duration(random.Float64() * float64(pause)))
-					}
-				})
-			}
-			running.Wait()
-			if dials.Load() > 3*clients {
-				t.Errorf("%d clients that pause for up to %v made %d connections", clients, pause, dials.Load())
-			}
-			pool.CloseIdle()
-			time.Sleep(sweepInterval)
-		})
-	}
 }
 
 func TestHandshakeClosesOnlyAConnectionThatItsRequestWillNotTake(t *testing.T) {

@@ -12,7 +12,7 @@ const (
 	acceptFactor = 3
 	// That longest time fades by one part in so many with each request.
 	longestMemory = 64
-	// The load can do without a connection that has been idle for this long, unless it has just needed a new one.
+	// The load can do without a connection that has been idle for this long.
 	spareAfter = 20 * time.Millisecond
 )
 
@@ -22,7 +22,6 @@ type slots struct {
 	waiting    []*time.Duration // when each new connection that has had no answer was made, from epoch, oldest first
 	freed      int              // slots, for as many of them. The kernel decides which gets one
 	longest    time.Duration    // that a request has lately taken on a reused connection, or 0
-	madeAt     time.Time        // when a request last needed a new connection
 	acceptedAt time.Time        // when a new connection last had an answer, or finished its handshake
 	rechecking bool
 }
@@ -37,10 +36,7 @@ func (s *slots) noteReuse(took time.Duration) {
 // AwaitAccept follows a new connection until done is called. The kernel completes
 // a connect that the upstream has no slot for, so silence is the only sign of that.
 func (p *Pool) AwaitAccept() (done func(answered bool)) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.madeAt = time.Now()
-	made, ended := new(p.madeAt.Sub(epoch)), false
+	made, ended := new(time.Since(epoch)), false
 	timer := time.AfterFunc(acceptDelay, func() {
 		p.mu.Lock()
 		defer p.mu.Unlock()
@@ -71,7 +67,7 @@ func (p *Pool) giveUpSlots() {
 			return
 		}
 		// The upstream may only be slow over each new connection. To close one that the load needs would then make another wait, without end.
-		if p.accepting() && (time.Since(epoch)-p.conns[0].idleSince < spareAfter || time.Since(p.madeAt) < acceptDelay) {
+		if p.accepting() && time.Since(epoch)-p.conns[0].idleSince < spareAfter {
 			p.recheckSoon()
 			return
 		}
