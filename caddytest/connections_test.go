@@ -93,21 +93,32 @@ func TestSteadyLoadKeepsItsConnections(t *testing.T) {
 }
 
 // An upstream that is slow over each new connection has no lack of slots, and to close some for it would make more.
-// The clients are few, since a proxy that is short of CPU leaves connections idle for long enough to be closed.
 func TestSlowAcceptsDoNotCallForMoreConnections(t *testing.T) {
-	onBoth(t, func(t *testing.T, proxy string) {
-		const clients, requests = 8, 150
-		for _, tr := range []transport{inline, overTLS} {
+	const clients, requests = 48, 60
+	forAll(t, []transport{inline, overTLS}, func(t *testing.T, tr transport) {
+		connections := func(proxy string, pause time.Duration) int {
 			a := tr.dead(t, "A").does(after(10*time.Millisecond, answers(200, "")))
 			a.configure = func(s *http.Server) {
 				s.ConnContext = func(ctx context.Context, _ net.Conn) context.Context {
-					time.Sleep(40 * time.Millisecond) // the load under test
+					time.Sleep(20 * time.Millisecond) // the load under test
 					return ctx
 				}
 			}
 			c := startCaddy(t, "%s %s {\n%s\n}", proxy, a.start(), tr)
-			equal(t, "failed", atOnce(clients, c.inARow(requests)), 0)
-			between(t, "connections over "+tr.name, int(a.conns.Load()), 1, 4*clients)
+			equal(t, "failed", atOnce(clients, func() (r reply) {
+				for range requests {
+					if r = c.get("/"); r.status != 200 {
+						break
+					}
+					time.Sleep(rand.N(pause + 1)) // the load under test
+				}
+				return r
+			}), 0)
+			return int(a.conns.Load())
+		}
+		for _, pause := range []time.Duration{0, 100 * time.Millisecond} {
+			most := 2 * max(clients, connections(stock, pause))
+			between(t, "connections with pauses of up to "+pause.String(), connections(ours, pause), 1, most)
 		}
 	})
 }

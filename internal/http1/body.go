@@ -70,7 +70,7 @@ func (b *body) finish(complete bool) {
 		b.conn.Release()
 		return
 	}
-	b.conn.close()
+	b.conn.discard()
 	if b.upload != nil {
 		_ = b.upload.source.Close()
 	}

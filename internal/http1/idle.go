@@ -126,6 +126,14 @@ func (c *Conn) Release() {
 	}
 }
 
+// discard closes a connection whose request is over.
+func (c *Conn) discard() {
+	c.close()
+	c.pool.mu.Lock()
+	defer c.pool.mu.Unlock()
+	c.pool.noteFreed()
+}
+
 // closeIf closes c if it is still idle and unwanted, which is only then asked.
 func (p *Pool) closeIf(c *Conn, unwanted func() bool) bool {
 	p.mu.Lock()
@@ -159,6 +167,7 @@ func (p *Pool) put(c *Conn) (evicted *Conn) {
 	c.reused, c.idleSince = true, now
 	if p.disabled || c.options.DisableKeepAlives || len(p.conns) >= limit {
 		c.close()
+		p.noteFreed()
 		return nil
 	}
 	p.insert(c)
@@ -182,7 +191,10 @@ func (p *Pool) hasSurplus() bool {
 	return len(p.conns) > 0 && len(p.conns) > p.conns[0].options.MaxIdleConnsPerHost
 }
 
+func (p *Pool) longestIdle() time.Duration { return time.Since(epoch) - p.conns[0].idleSince }
+
 func (p *Pool) closeOldest() {
+	p.noteFreed()
 	p.conns[0].closeIdle()
 	retired.Put(p.conns[0])
 	p.conns[0], p.conns = nil, p.conns[1:]
@@ -192,7 +204,7 @@ func (p *Pool) trim() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for p.hasSurplus() {
-		if idle := time.Since(epoch) - p.conns[0].idleSince; idle < surplusLifetime || idle < loadedLifetime && len(p.conns) <= 2*p.drawn {
+		if idle := p.longestIdle(); idle < surplusLifetime || idle < loadedLifetime && len(p.conns) <= 2*p.drawn {
 			break
 		}
 		p.closeOldest()

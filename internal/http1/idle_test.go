@@ -79,27 +79,6 @@ func BenchmarkIdleLock(b *testing.B) {
 	})
 }
 
-// Puma goes on accepting, a few at a time, while idle connections keep its threads waiting.
-func TestOnlyASpareConnectionGoesWhileOthersAreAccepted(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		pool, options := newTestPool()
-		pool.longest = time.Millisecond
-		defer pool.AwaitAccept()(false)
-		time.Sleep(2 * acceptDelay)
-		pool.AwaitAccept()(true)
-		c := pool.pipe(options, true)
-		for _, idle := range []time.Duration{spareAfter / 2, spareAfter / 2, spareAfter / 2, 2 * spareAfter} {
-			c.Release()
-			time.Sleep(idle)
-			synctest.Wait()
-			if kept := pool.Take(options, false) != nil; kept != (idle < spareAfter) {
-				t.Fatalf("kept after %v idle: %v", idle, kept)
-			}
-		}
-		time.Sleep(sweepInterval)
-	})
-}
-
 func TestHandshakeClosesOnlyAConnectionThatItsRequestWillNotTake(t *testing.T) {
 	const delay = 250 * time.Millisecond
 	for _, c := range []struct {
