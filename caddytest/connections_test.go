@@ -277,6 +277,21 @@ func TestAbandonedFastCGIRequestKeepsItsPlace(t *testing.T) {
 	})
 }
 
+func TestAbandonedFastCGIScriptThatStallsEndsAtReadTimeout(t *testing.T) {
+	onBoth(t, func(t *testing.T, proxy string) {
+		const stall = `<?php touch(__DIR__."/started"); usleep(300000); echo "a"; ob_flush(); flush(); sleep(600);`
+		root, fpm := startPHP(t, 2, map[string]string{"index.php": stall, "quick.php": ""})
+		c := startCaddy(t, "%s %s {\nunhealthy_request_count 1\ntransport fastcgi {\nroot %s\nsplit .php\nread_timeout 2s\n}\n}", proxy, fpm, root)
+		conn, _ := c.dial(request("GET /index.php", "", ""))
+		eventually(t, "the script runs", func() bool {
+			_, err := os.Stat(filepath.Join(root, "started"))
+			return err == nil
+		})
+		check(conn.Close())
+		eventually(t, "its place is free", func() bool { return c.get("/quick.php").status == 200 })
+	})
+}
+
 // Stock reads on until the script ends.
 func TestAbandonedFastCGIStreamIsEnded(t *testing.T) {
 	t.Parallel()

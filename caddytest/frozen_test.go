@@ -231,17 +231,43 @@ func TestStuckRequestIsRescuedByAPeerThatItOnceFailedToConnectTo(t *testing.T) {
 	equal(t, "failed", receive(t, failed), 0)
 }
 
-func TestRescueIsTheTrialOfAnEjectedPeer(t *testing.T) {
-	t.Parallel()
-	a, b, _ := newUpstreams(t)
-	c := startCaddy(t, "resilient_proxy %s %s {\nlb_policy round_robin\n}", a.does(answers(500, "")), b)
+// withEjectedPeer has ejected A, which goes on failing.
+func withEjectedPeer(t *testing.T) (c *instance, a, b *upstream) {
+	a, b, _ = newUpstreams(t)
+	c = startCaddy(t, "resilient_proxy %s %s {\nlb_policy round_robin\n}", a.does(answers(500, "")), b)
 	eventually(t, "A is ejected", func() bool {
 		c.tally(10)
 		return c.state(a).State == "ejected"
 	})
+	return c, a, b
+}
+
+func TestRescueIsTheTrialOfAnEjectedPeer(t *testing.T) {
+	t.Parallel()
+	c, a, b := withEjectedPeer(t)
 	a.does(nil)
 	b.does(hangs)
 	equal(t, "failed", atOnce(8, c.inARow(1)), 0) // and no other request comes to restore A
+}
+
+func TestFailedTrialLeavesAStuckRequestItsOwnAnswer(t *testing.T) {
+	t.Parallel()
+	c, a, b := withEjectedPeer(t)
+	released := make(chan struct{})
+	b.does(until(released))
+	var stuck []<-chan reply
+	for len(stuck) < 4 { // one at a time, since a new request may be A's trial too
+		atB, r := b.count(), later(func() reply { return c.get("/") })
+		if eventually(t, "it has arrived", func() bool { return b.count() > atB || len(r) > 0 }); b.count() > atB {
+			stuck = append(stuck, r)
+		}
+	}
+	atA := a.count()
+	eventually(t, "a rescue has failed", func() bool { return a.count() > atA && c.state(a).InFlight == 0 })
+	close(released)
+	for _, r := range stuck {
+		receive(t, r).expect(t, 200)
+	}
 }
 
 // Many servers answer a request whose connection is closing. Over TLS, that answer can be read between our close_notify and our close.
