@@ -211,3 +211,15 @@ func TestStuckRequestIsRescuedByThePeerThatLostItsRace(t *testing.T) {
 		equal(t, "failed", receive(t, failed), 0)
 	})
 }
+
+// Go gives a new HTTP/2 connection to any request, and without keep-alive the one that dialled it must then dial again.
+func TestBurstWithoutKeepAliveIsNoUpstreamsFault(t *testing.T) {
+	onBoth(t, func(t *testing.T, proxy string) {
+		const size = 16
+		a := overH2.upstream(t, "A").does(after(300*time.Millisecond, answers(200, "")))
+		c := startCaddy(t, "%s %s {\nlb_retries 0\n%s\n}", proxy, a, overH2.with("keepalive off"))
+		for range 10 {
+			equal(t, "failed", atOnce(size, c.inARow(1)), 0)
+		}
+	})
+}

@@ -71,7 +71,8 @@ func (t *Trip) doTransport(ctx context.Context, gate func() bool) (*http.Respons
 		}
 		if errors.Is(failure.Err, errGoneAway) {
 			dials, goAways = rt.dials.Load(), goAways+1
-			if t.Endpoint.warmUntil.Load() != lastAnswer {
+			// Without keep-alive, a new connection is also lost to whichever request is given it first.
+			if t.Endpoint.warmUntil.Load() != lastAnswer || t.Client.options.DisableKeepAlives {
 				dials = 0
 			}
 			again = dials < maxDials && goAways < maxGoAways
