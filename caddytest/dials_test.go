@@ -4,6 +4,7 @@ import (
 	"crypto/tls"
 	"net"
 	"net/http"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -212,14 +213,17 @@ func TestStuckRequestIsRescuedByThePeerThatLostItsRace(t *testing.T) {
 	})
 }
 
-// Go gives a new HTTP/2 connection to any request, and without keep-alive the one that dialled it must then dial again.
-func TestBurstWithoutKeepAliveIsNoUpstreamsFault(t *testing.T) {
+// Go gives a new HTTP/2 connection to any request, so the one that dialled it may find no stream left.
+func TestBurstOnConnectionsWithFewStreamsIsNoUpstreamsFault(t *testing.T) {
 	onBoth(t, func(t *testing.T, proxy string) {
-		const size = 16
-		a := overH2.upstream(t, "A").does(after(300*time.Millisecond, answers(200, "")))
-		c := startCaddy(t, "%s %s {\nlb_retries 0\n%s\n}", proxy, a, overH2.with("keepalive off"))
-		for range 10 {
-			equal(t, "failed", atOnce(size, c.inARow(1)), 0)
+		for option, size := range map[string]int{"keepalive off": 16, "": 48} {
+			a := overH2.dead(t, "A").does(after(time.Second, answers(200, "")))
+			a.configure = func(s *http.Server) { s.HTTP2 = &http.HTTP2Config{MaxConcurrentStreams: 4} }
+			c := startCaddy(t, "%s %s {\n%s\n}", proxy, a.start(), overH2.with(option))
+			for range 3 {
+				equal(t, "failed with "+option, atOnce(size, c.inARow(1)), 0)
+			}
+			equal(t, "ejected with "+option, strings.Contains(c.log.String(), "without taking the stream"), false)
 		}
 	})
 }

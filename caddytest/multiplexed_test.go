@@ -83,6 +83,16 @@ func TestUpstreamThatSendsGoAwayIsLeftForItsPeer(t *testing.T) {
 	})
 }
 
+// Each request may take the streams of the others, about to be refused, as a sign that it is serving.
+func TestBurstLeavesAnUpstreamThatSendsGoAway(t *testing.T) {
+	t.Parallel()
+	const size = 32
+	a := overH2C.framed(t, func(*http2.Framer) {}, func(f *http2.Framer, _ uint32) { _ = f.WriteGoAway(0, http2.ErrCodeNo, nil) })
+	c := startCaddy(t, "resilient_proxy %s %s {\nlb_policy first\n%s\n}", a, overH2C.upstream(t, "B"), overH2C)
+	equal(t, "failed", atOnce(size, c.post), 0)
+	between(t, "connections", int(a.conns.Load()), 1, 20*size)
+}
+
 func TestOnlyUpstreamThatRefusesAStreamIsTriedAgain(t *testing.T) {
 	onBoth(t, func(t *testing.T, proxy string) {
 		var streams atomic.Int64

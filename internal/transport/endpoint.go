@@ -44,6 +44,7 @@ type Endpoint struct {
 	handshakes   cancels       // that trips are waiting for
 	http2With    atomic.Uint64 // the id of the last client that it chose HTTP/2 with
 	warmUntil    atomic.Int64  // for Caddy's transport, in nanoseconds from epoch
+	streams      atomic.Int32  // multiplexed round trips that await their response
 }
 
 // NewEndpoint takes what dial.ParseAddress does.

@@ -19,7 +19,7 @@ import (
 const (
 	// net/http dials without end if an HTTP/2 upstream answers each new connection with GOAWAY.
 	maxDials = 2
-	// An upstream that goes on answering others may only limit the requests of each connection, so it gets more tries.
+	// An upstream that is serving others may only limit the requests of each connection, so it gets more tries.
 	maxGoAways = 10
 )
 
@@ -71,8 +71,8 @@ func (t *Trip) doTransport(ctx context.Context, gate func() bool) (*http.Respons
 		}
 		if errors.Is(failure.Err, errGoneAway) {
 			dials, goAways = rt.dials.Load(), goAways+1
-			// Without keep-alive, a new connection is also lost to whichever request is given it first.
-			if t.Endpoint.warmUntil.Load() != lastAnswer || t.Client.options.DisableKeepAlives {
+			// Go gives a new connection to any request, so others may have taken all its streams.
+			if t.Endpoint.warmUntil.Load() != lastAnswer || t.Endpoint.streams.Load() > 0 {
 				dials = 0
 			}
 			again = dials < maxDials && goAways < maxGoAways

@@ -48,6 +48,7 @@ type tracedRoundTrip struct {
 	gotConnAt   time.Time
 	reused      bool
 	multiplexed bool
+	hasStream   bool // and so counts in its endpoint's streams
 	sent        bool
 	answered    bool
 	stopped     error // why we stopped the request before it was sent
@@ -127,6 +128,10 @@ func (rt *tracedRoundTrip) gotConn(info httptrace.GotConnInfo) {
 	default:
 		// HTTP/2 writes on another goroutine, which may report too late.
 		rt.sent = rt.multiplexed
+		if rt.multiplexed && !rt.hasStream {
+			rt.hasStream = true
+			rt.endpoint.streams.Add(1)
+		}
 		if !rt.multiplexed && rt.body != nil {
 			rt.endBodyWith(info.Conn)
 		}
@@ -229,6 +234,9 @@ func (rt *tracedRoundTrip) classify(err error) (failure *outcome.Error, again bo
 	rt.mu.Lock()
 	defer rt.mu.Unlock()
 	rt.returned = true
+	if rt.hasStream {
+		rt.endpoint.streams.Add(-1)
+	}
 	if err == nil {
 		return nil, false
 	}
