@@ -38,10 +38,18 @@ func TestRequestsShareTheTLSConnectionsThatHaveSlots(t *testing.T) {
 	onBoth(t, func(t *testing.T, proxy string) {
 		const slots = 8
 		for _, limit := range []string{"", "max_conns_per_host 100", "max_conns_per_host 20"} {
-			a := overTLS.withSlots(t, slots).does(after(5*time.Millisecond, answers(200, "")))
+			// Not every accept: once the load has passed, the dials that were left behind end, and the upstream takes each from its backlog.
+			var used atomic.Int64
+			var seen sync.Map
+			a := overTLS.withSlots(t, slots).does(func(w http.ResponseWriter, r *http.Request) {
+				if _, again := seen.LoadOrStore(r.RemoteAddr, true); !again {
+					used.Add(1)
+				}
+				after(5*time.Millisecond, answers(200, ""))(w, r)
+			})
 			c := startCaddy(t, "%s %s {\n%s\n}", proxy, a, overTLS.with(limit))
 			equal(t, "failed", atOnce(5*slots, c.inARow(20)), 0)
-			between(t, "handshakes with "+limit, int(a.conns.Load()), 1, 2*slots)
+			between(t, "connections used with "+limit, int(used.Load()), 1, 2*slots)
 		}
 	})
 }
