@@ -122,6 +122,26 @@ func TestStuckRequestStillWinsIfItsRescueFails(t *testing.T) {
 	equal(t, "failed", receive(t, failed), 0)
 }
 
+func TestRescueOrHedgeThatWasNeverSentIsNotTheRequestsOneRepeat(t *testing.T) {
+	forAll(t, []transport{inline, overH2C}, func(t *testing.T, tr transport) {
+		for _, option := range []string{"", "hedge 300ms"} {
+			a, dead, third, fourth := tr.upstream(t, "A"), tr.dead(t, "B"), tr.upstream(t, "C"), tr.upstream(t, "D")
+			c := startCaddy(t, "resilient_proxy %s %s %s %s {\nlb_policy first\n%s\n%s\n}", a, dead, third, fourth, option, tr)
+			eventually(t, "A has a history", func() bool { return c.get("/").body == "A" && a.count() >= 5 })
+			thawed, before := make(chan struct{}), third.count()+fourth.count()
+			a.does(until(thawed))
+			third.does(answers(503, ""))
+			failed := make(chan int)
+			go func() { failed <- atOnce(3, c.inARow(1)) }()
+			eventually(t, "all have been repeated", func() bool { return third.count()+fourth.count() >= before+3 })
+			eventually(t, "A is ejected", func() bool { return c.state(a).Reason == "not answering" })
+			close(thawed)
+			equal(t, "failed with "+option, receive(t, failed), 0)
+			equal(t, "repeats with "+option, third.count()+fourth.count()-before, 3)
+		}
+	})
+}
+
 func TestSlowRequestsAreNeverSentTwice(t *testing.T) {
 	slow := after(2*time.Second, answers(200, "slow"))
 	for name, test := range map[string]struct {

@@ -233,9 +233,23 @@ func (c *parallelAttempts) settle(a *Attempt) bool {
 	if good || !othersLeft {
 		return true
 	}
+	if (isHedge || a.cause == causeRescue) && !a.delivered() {
+		c.undoRepeat()
+	}
 	r.selection.MarkTried(a.Lease, result.failsUpstream())
 	r.setAside(a)
 	return false
+}
+
+// undoRepeat takes a hedge or a rescue that was never sent, so that the request can still be rescued or repeated.
+func (c *parallelAttempts) undoRepeat() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if len(c.waiting) == 0 { // or one of them may use its send permit
+		c.sendPermits = 0
+		c.run.repeats--
+		c.rescued.Store(false)
+	}
 }
 
 // remove forgets an attempt that has ended, and reports whether another may yet get a response.
