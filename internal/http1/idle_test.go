@@ -23,6 +23,12 @@ func (p *Pool) pipe(options *Options, used bool) *Conn {
 	return c
 }
 
+func (p *Pool) idle() int {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return len(p.conns)
+}
+
 func TestSurplusLastsOnlyWhileTheLoadNeedsIt(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		pool, options := newTestPool()
@@ -44,19 +50,14 @@ func TestSurplusLastsOnlyWhileTheLoadNeedsIt(t *testing.T) {
 			}
 			return dials
 		}
-		idle := func() int {
-			pool.mu.Lock()
-			defer pool.mu.Unlock()
-			return len(pool.conns)
-		}
 		if dials := waves(200, time.Second) + waves(120, 2*time.Second) + waves(200, time.Second); dials != 200 {
 			t.Errorf("a load that swings made %d connections, want 200", dials)
 		}
-		if waves(120, 4*time.Second); idle() != 120 {
-			t.Errorf("%d are idle once the load has been lower for long, want 120", idle())
+		if waves(120, 4*time.Second); pool.idle() != 120 {
+			t.Errorf("%d are idle once the load has been lower for long, want 120", pool.idle())
 		}
-		if waves(5, 600*time.Millisecond); idle() != 32 {
-			t.Errorf("%d are idle just after a heavy load, want 32", idle())
+		if waves(5, 600*time.Millisecond); pool.idle() != 32 {
+			t.Errorf("%d are idle just after a heavy load, want 32", pool.idle())
 		}
 		pool.CloseIdle()
 		time.Sleep(sweepInterval)

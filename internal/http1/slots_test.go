@@ -219,3 +219,49 @@ func TestIdleConnectionsMakeWayForABacklog(t *testing.T) {
 		})
 	}
 }
+
+// withWaiter runs a pool where a new connection has no answer, and an older one is released just before that is noticed.
+func withWaiter(t *testing.T, history func(*accepts), run func(t *testing.T, pool *Pool, made time.Time)) {
+	synctest.Test(t, func(t *testing.T) {
+		pool, options := newTestPool()
+		history(&pool.accepts)
+		made, done := time.Now(), pool.AwaitAccept()
+		time.Sleep(acceptDelay - ms)
+		pool.pipe(options, true).Release()
+		run(t, pool, made)
+		done(false)
+		pool.CloseIdle()
+		time.Sleep(sweepInterval)
+	})
+}
+
+func TestIdleConnectionMakesWayOnTimeThoughNoOtherRequestComes(t *testing.T) {
+	for want, history := range map[time.Duration]func(*accepts){
+		100 * ms:  func(a *accepts) { a.longest = ms },
+		120 * ms:  func(a *accepts) { a.longest, a.acceptedAt = ms, time.Now().Add(50*ms) }, // it must be idle for 20 ms
+		520 * ms:  func(a *accepts) { a.longest = 170 * ms },
+		5139 * ms: func(a *accepts) { a.longest = 1710 * ms }, // after two sweeps
+	} {
+		withWaiter(t, history, func(t *testing.T, pool *Pool, made time.Time) {
+			for pool.idle() > 0 {
+				time.Sleep(ms)
+				synctest.Wait()
+			}
+			if took := time.Since(made); took != want {
+				t.Errorf("closed after %v, want %v", took, want)
+			}
+		})
+	}
+}
+
+func TestLongPollOnANewConnectionKeepsNoTimerGoing(t *testing.T) {
+	for _, longest := range []time.Duration{0, 30 * time.Second} {
+		withWaiter(t, func(a *accepts) { a.longest = longest }, func(t *testing.T, pool *Pool, _ time.Time) {
+			time.Sleep(30 * time.Second)
+			synctest.Wait()
+			if pool.idle() != 1 || pool.rechecking {
+				t.Errorf("with a longest request of %v, %d are idle and rechecking is %v", longest, pool.idle(), pool.rechecking)
+			}
+		})
+	}
+}
