@@ -3,7 +3,6 @@ package caddytest
 import (
 	"bufio"
 	"context"
-	"math/rand/v2"
 	"net"
 	"net/http"
 	"os"
@@ -105,15 +104,7 @@ func TestSlowAcceptsDoNotCallForMoreConnections(t *testing.T) {
 				}
 			}
 			c := startCaddy(t, "%s %s {\n%s\n}", proxy, a.start(), tr)
-			equal(t, "failed", atOnce(clients, func() (r reply) {
-				for range requests {
-					if r = c.get("/"); r.status != 200 {
-						break
-					}
-					time.Sleep(rand.N(pause + 1)) // the load under test
-				}
-				return r
-			}), 0)
+			equal(t, "failed", atOnce(clients, c.withPauses(requests, pause)), 0)
 			return int(a.conns.Load())
 		}
 		for _, pause := range []time.Duration{0, 100 * time.Millisecond} {
@@ -252,21 +243,25 @@ func TestLackOfDescriptorsIsNoUpstreamsFault(t *testing.T) {
 	equal(t, "changes of state", strings.Count(c.log.String(), "state changed"), 0)
 }
 
+// markStart is the PHP that lets abandonScript see a script run.
+const markStart = `file_put_contents(__DIR__."/started", "");`
+
+// abandonScript asks for index.php, and hangs up once that runs.
+func (c *instance) abandonScript(root string) {
+	conn, _ := c.dial(request("GET /index.php", "", ""))
+	eventually(c.t, "the script runs", func() bool { return os.Remove(filepath.Join(root, "started")) == nil })
+	check(conn.Close())
+}
+
 func TestAbandonedFastCGIRequestKeepsItsPlace(t *testing.T) {
 	onBoth(t, func(t *testing.T, proxy string) {
-		const start, flush = `file_put_contents(__DIR__."/started", "x", FILE_APPEND);`, `echo "a"; ob_flush(); flush();`
+		const flush = `echo "a"; ob_flush(); flush();`
 		const wait = `for ($i = 0; $i < 3000 && !file_exists(__DIR__."/go"); $i++) usleep(10000);`
-		for _, script := range []string{start + wait, flush + start + wait, start + "usleep(100000);" + flush + wait} {
+		for _, script := range []string{markStart + wait, flush + markStart + wait, markStart + "usleep(100000);" + flush + wait} {
 			root, fpm := startPHP(t, 8, map[string]string{"index.php": "<?php " + script, "quick.php": ""})
-			started := func() int {
-				marks, _ := os.ReadFile(filepath.Join(root, "started"))
-				return len(marks)
-			}
 			c := startCaddy(t, "%s %s {\nunhealthy_request_count 3\ntransport fastcgi {\nroot %s\nsplit .php\n}\n}", proxy, fpm, root)
-			for n := range 3 {
-				conn, _ := c.dial(request("GET /index.php", "", ""))
-				eventually(t, "the script runs", func() bool { return started() == n+1 })
-				check(conn.Close())
+			for range 3 {
+				c.abandonScript(root)
 			}
 			for begin := time.Now(); time.Since(begin) < 300*time.Millisecond; { // long enough to notice that they have left
 				c.get("/quick.php").expect(t, 503)
@@ -279,15 +274,10 @@ func TestAbandonedFastCGIRequestKeepsItsPlace(t *testing.T) {
 
 func TestAbandonedFastCGIScriptThatStallsEndsAtReadTimeout(t *testing.T) {
 	onBoth(t, func(t *testing.T, proxy string) {
-		const stall = `<?php touch(__DIR__."/started"); usleep(300000); echo "a"; ob_flush(); flush(); sleep(600);`
+		const stall = "<?php " + markStart + `usleep(300000); echo "a"; ob_flush(); flush(); sleep(600);`
 		root, fpm := startPHP(t, 2, map[string]string{"index.php": stall, "quick.php": ""})
 		c := startCaddy(t, "%s %s {\nunhealthy_request_count 1\ntransport fastcgi {\nroot %s\nsplit .php\nread_timeout 2s\n}\n}", proxy, fpm, root)
-		conn, _ := c.dial(request("GET /index.php", "", ""))
-		eventually(t, "the script runs", func() bool {
-			_, err := os.Stat(filepath.Join(root, "started"))
-			return err == nil
-		})
-		check(conn.Close())
+		c.abandonScript(root)
 		eventually(t, "its place is free", func() bool { return c.get("/quick.php").status == 200 })
 	})
 }
@@ -295,14 +285,9 @@ func TestAbandonedFastCGIScriptThatStallsEndsAtReadTimeout(t *testing.T) {
 // Stock reads on until the script ends.
 func TestAbandonedFastCGIStreamIsEnded(t *testing.T) {
 	t.Parallel()
-	const stream = `<?php touch(__DIR__."/started"); for ($i = 0; $i < 300; $i++) { usleep(200000); echo "a"; ob_flush(); flush(); }`
+	const stream = "<?php " + markStart + `for ($i = 0; $i < 300; $i++) { usleep(200000); echo "a"; ob_flush(); flush(); }`
 	root, fpm := startPHP(t, 1, map[string]string{"index.php": stream, "quick.php": ""})
 	c := startCaddy(t, "resilient_proxy %s {\ntransport fastcgi {\nroot %s\nsplit .php\n}\n}", fpm, root)
-	conn, _ := c.dial(request("GET /index.php", "", ""))
-	eventually(t, "the script runs", func() bool {
-		_, err := os.Stat(filepath.Join(root, "started"))
-		return err == nil
-	})
-	check(conn.Close())
+	c.abandonScript(root)
 	c.get("/quick.php").expect(t, 200) // by the only worker
 }

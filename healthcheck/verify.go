@@ -8,6 +8,7 @@ import (
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wake"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
 
@@ -31,10 +32,7 @@ func (ps Probes) verify(ctx context.Context, traffic *transport.Client, host *ho
 	for _, p := range ps {
 		for pass := 0; p != nil && pass < p.passes; pass++ {
 			if pass > 0 {
-				select {
-				case <-ctx.Done():
-				case <-time.After(min(p.interval, upstreams.HurriedInterval)):
-				}
+				wake.After(ctx, min(p.interval, upstreams.HurriedInterval))
 			}
 			if result := p.ask(ctx, host); result.Failure != "" || result.NotReady {
 				return errors.New(cmp.Or(result.Failure, "ready_uri: status 503"))

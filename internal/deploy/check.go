@@ -33,7 +33,7 @@ func (m *Manager) beginCheck(e Entry) {
 	wake.Up(m.wake)
 	go func() {
 		for ctx.Err() == nil && !m.runCheck(ctx, e, c) {
-			sleep(ctx, checkInterval)
+			wake.After(ctx, checkInterval)
 		}
 	}()
 }

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wake"
 )
 
 const (
@@ -116,7 +117,7 @@ func (r Receipt) Saved(ctx context.Context) error {
 		if _, saved, err := r.state(); saved || err != nil {
 			return err
 		}
-		if !sleep(ctx, pollInterval/10) {
+		if !wake.After(ctx, pollInterval/10) {
 			return errors.New("the storage is slow to answer")
 		}
 	}
@@ -181,7 +182,7 @@ func (c Command) Await(ctx context.Context, here func() (waitingFor string, err 
 		if len(reasons) == 0 {
 			return p, nil
 		}
-		if !sleep(ctx, pollInterval) {
+		if !wake.After(ctx, pollInterval) {
 			return p, errors.New(strings.Join(reasons, "; "))
 		}
 	}
@@ -200,7 +201,7 @@ func (c Command) Finished(ctx context.Context) (Entry, error) {
 		if err != nil || e.State != hosts.Switching {
 			return e, err
 		}
-		if !sleep(ctx, pollInterval) {
+		if !wake.After(ctx, pollInterval) {
 			return e, ctx.Err()
 		}
 	}

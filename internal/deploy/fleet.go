@@ -14,6 +14,7 @@ import (
 	"github.com/caddyserver/certmagic"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wake"
 )
 
 const (
@@ -63,7 +64,7 @@ func (f *fleet) heartbeatKey() string { return path.Join(f.directory(), "instanc
 
 // follow keeps up with the record, and calls apply for each heartbeat. It takes the last one away when ctx ends.
 func (f *fleet) follow(ctx context.Context, apply func() heartbeat) {
-	for interval := time.Duration(0); sleep(ctx, interval); {
+	for interval := time.Duration(0); wake.After(ctx, interval); {
 		_ = f.refresh(ctx) // the heartbeat's revision shows a failure
 		beat := apply()
 		beat.Version, beat.Name, beat.At = formatVersion, f.name, time.Now()
@@ -129,13 +130,4 @@ func (f *fleet) others() (live, silent []heartbeat, known bool) {
 		}
 	}
 	return live, silent, time.Since(f.seenAt) < liveFor/2
-}
-
-// sleep reports whether ctx lasted that long.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-	case <-time.After(d):
-	}
-	return ctx.Err() == nil
 }

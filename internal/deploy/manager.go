@@ -81,7 +81,7 @@ func waitForStorage(work func()) {
 		defer done()
 		work()
 	}()
-	sleep(ctx, storageWait)
+	wake.After(ctx, storageWait)
 }
 
 // Prepare applies what is known to pools that may get requests before their config is active.

@@ -5,12 +5,12 @@ import (
 	"net"
 	"net/netip"
 	"slices"
-	"time"
 
 	"github.com/caddyserver/caddy/v2"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/discovery"
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/transport"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/wake"
 )
 
 // NeedsNames reports whether DNS could show the set's backend to be invalid.
@@ -43,10 +43,8 @@ func (from *Source) VerifyNames(ctx context.Context, resolver *net.Resolver, mem
 		if slices.Contains(found, discovery.NameExisted) {
 			return
 		}
-		select {
-		case <-ctx.Done():
+		if !wake.After(ctx, discovery.MinInterval) {
 			return
-		case <-time.After(discovery.MinInterval):
 		}
 	}
 }
