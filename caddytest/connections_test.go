@@ -3,6 +3,7 @@ package caddytest
 import (
 	"bufio"
 	"context"
+	"math/rand/v2"
 	"net"
 	"net/http"
 	"os"

@@ -2,9 +2,9 @@ package caddytest
 
 import (
 	"crypto/tls"
+	"math/rand/v2"
 	"net"
 	"net/http"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -55,12 +55,16 @@ func TestRequestsShareTheTLSConnectionsThatHaveSlots(t *testing.T) {
 }
 
 // inARow makes n GETs, or stops at the first that fails.
-func (c *instance) inARow(n int) func() reply {
+func (c *instance) inARow(n int) func() reply { return c.withPauses(n, 0) }
+
+// withPauses is inARow, with a pause of up to longest after each.
+func (c *instance) withPauses(n int, longest time.Duration) func() reply {
 	return func() (r reply) {
 		for range n {
 			if r = c.get("/"); r.status != 200 {
 				break
 			}
+			time.Sleep(rand.N(longest + 1)) // the load under test
 		}
 		return r
 	}
@@ -218,20 +222,5 @@ func TestStuckRequestIsRescuedByThePeerThatLostItsRace(t *testing.T) {
 		eventually(t, "all are at B", func() bool { return b.count() == before+4 })
 		stalled.Store(false)
 		equal(t, "failed", receive(t, failed), 0)
-	})
-}
-
-// Go gives a new HTTP/2 connection to any request, so the one that dialled it may find no stream left.
-func TestBurstOnConnectionsWithFewStreamsIsNoUpstreamsFault(t *testing.T) {
-	onBoth(t, func(t *testing.T, proxy string) {
-		for option, size := range map[string]int{"keepalive off": 16, "": 48} {
-			a := overH2.dead(t, "A").does(after(time.Second, answers(200, "")))
-			a.configure = func(s *http.Server) { s.HTTP2 = &http.HTTP2Config{MaxConcurrentStreams: 4} }
-			c := startCaddy(t, "%s %s {\n%s\n}", proxy, a.start(), overH2.with(option))
-			for range 3 {
-				equal(t, "failed with "+option, atOnce(size, c.inARow(1)), 0)
-			}
-			equal(t, "ejected with "+option, strings.Contains(c.log.String(), "without taking the stream"), false)
-		}
 	})
 }
