@@ -4,11 +4,14 @@ import (
 	"bufio"
 	"crypto/tls"
 	"crypto/x509"
+	"fmt"
 	"net"
 	"net/http"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/quic-go/quic-go/http3"
 	"golang.org/x/net/http2"
@@ -50,6 +53,56 @@ func (tr transport) framed(t *testing.T, greet func(*http2.Framer), answer func(
 	})
 }
 
+func writeOK(f *http2.Framer, stream uint32) {
+	const status200 = 0x88 // in HPACK's static table
+	_ = f.WriteHeaders(http2.HeadersFrameParam{StreamID: stream, BlockFragment: []byte{status200}, EndStream: true, EndHeaders: true})
+}
+
+// withOneStream takes one request at a time on each connection. Go's server would end some that are over its limit with PROTOCOL_ERROR.
+func (tr transport) withOneStream(t *testing.T, delay time.Duration) *upstream {
+	var mu sync.Mutex
+	busy := make(map[*http2.Framer]bool)
+	return tr.framed(t, func(f *http2.Framer) {
+		_ = f.WriteSettings(http2.Setting{ID: http2.SettingMaxConcurrentStreams, Val: 1})
+	}, func(f *http2.Framer, stream uint32) {
+		mu.Lock()
+		defer mu.Unlock()
+		if busy[f] {
+			_ = f.WriteRSTStream(stream, http2.ErrCodeRefusedStream)
+			return
+		}
+		busy[f] = true
+		time.AfterFunc(delay, func() {
+			mu.Lock()
+			defer mu.Unlock()
+			delete(busy, f)
+			writeOK(f, stream)
+		})
+	})
+}
+
+// Go gives a new HTTP/2 connection to any request, so the one that dialled it may find no stream left.
+func TestBurstThatContendsForStreamsNeedsNoRetry(t *testing.T) {
+	t.Parallel()
+	c := startCaddy(t, "respond ok")
+	for _, delay := range []time.Duration{time.Millisecond, time.Second} {
+		for _, site := range []struct {
+			upstream  *upstream
+			transport string
+			size      int
+		}{
+			{overH2C.withOneStream(t, delay), overH2C.with(), 100},
+			{overH2.withOneStream(t, delay), overH2.with(), 24},
+			{overH2C.upstream(t, "A").does(after(delay, answers(200, ""))), overH2C.with("keepalive off"), 100},
+			{overH2C.upstream(t, "A").does(after(delay, answers(200, "", "Connection: close"))), overH2C.with(), 50},
+		} {
+			c.reload("resilient_proxy %s {\nlb_retries 0\n%s\n}", site.upstream, site.transport)
+			equal(t, fmt.Sprintf("failed of %d that take %v, with %s", site.size, delay, site.transport), atOnce(site.size, c.inARow(2)), 0)
+		}
+	}
+	equal(t, "changes of state", strings.Count(c.log.String(), "state changed"), 0)
+}
+
 func TestUpstreamThatSendsGoAwayIsLeftForItsPeer(t *testing.T) {
 	forEach(t, []transport{overH2C, overH2}, func(t *testing.T, tr transport) {
 		b, c := tr.upstream(t, "B").does(digests), startCaddy(t, "respond ok")
@@ -87,10 +140,15 @@ func TestUpstreamThatSendsGoAwayIsLeftForItsPeer(t *testing.T) {
 func TestBurstLeavesAnUpstreamThatSendsGoAway(t *testing.T) {
 	t.Parallel()
 	const size = 32
-	a := overH2C.framed(t, func(*http2.Framer) {}, func(f *http2.Framer, _ uint32) { _ = f.WriteGoAway(0, http2.ErrCodeNo, nil) })
-	c := startCaddy(t, "resilient_proxy %s %s {\nlb_policy first\n%s\n}", a, overH2C.upstream(t, "B"), overH2C)
-	equal(t, "failed", atOnce(size, c.post), 0)
-	between(t, "connections", int(a.conns.Load()), 1, 20*size)
+	for _, delay := range []time.Duration{0, 200 * time.Millisecond} {
+		a := overH2C.framed(t, func(*http2.Framer) {}, func(f *http2.Framer, _ uint32) {
+			time.Sleep(delay) // the load under test
+			_ = f.WriteGoAway(0, http2.ErrCodeNo, nil)
+		})
+		c := startCaddy(t, "resilient_proxy %s %s {\nlb_policy first\n%s\n}", a, overH2C.upstream(t, "B"), overH2C)
+		equal(t, "failed", atOnce(size, c.post), 0)
+		between(t, "connections with a delay of "+delay.String(), int(a.conns.Load()), 1, 20*size)
+	}
 }
 
 func TestOnlyUpstreamThatRefusesAStreamIsTriedAgain(t *testing.T) {
@@ -101,21 +159,11 @@ func TestOnlyUpstreamThatRefusesAStreamIsTriedAgain(t *testing.T) {
 				_ = f.WriteRSTStream(stream, http2.ErrCodeRefusedStream)
 				return
 			}
-			const status200 = 0x88 // in HPACK's static table
-			_ = f.WriteHeaders(http2.HeadersFrameParam{StreamID: stream, BlockFragment: []byte{status200}, EndStream: true, EndHeaders: true})
+			writeOK(f, stream)
 		})
 		c := startCaddy(t, "%s h2c://%s {\nfail_duration 1h\n}", proxy, a)
 		equal(t, "served", c.tally(5)[""], 5)
 	})
-}
-
-func TestUpstreamThatTakesOneRequestForEachConnectionServesABurst(t *testing.T) {
-	t.Parallel()
-	a := overH2C.upstream(t, "A").does(answers(200, "A", "Connection: close"))
-	c := startCaddy(t, "resilient_proxy h2c://%s", a)
-	for range 5 {
-		equal(t, "failed", atOnce(50, func() reply { return c.get("/") }), 0)
-	}
 }
 
 func TestHeaderOverTheUpstreamsLimitIsTheClientsFault(t *testing.T) {

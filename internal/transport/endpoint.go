@@ -44,7 +44,7 @@ type Endpoint struct {
 	handshakes   cancels       // that trips are waiting for
 	http2With    atomic.Uint64 // the id of the last client that it chose HTTP/2 with
 	warmUntil    atomic.Int64  // for Caddy's transport, in nanoseconds from epoch
-	streams      atomic.Int32  // multiplexed round trips that await their response
+	streams      streams
 }
 
 // NewEndpoint takes what dial.ParseAddress does.
@@ -147,6 +147,9 @@ func (e *Endpoint) RaceDelay() time.Duration {
 func (e *Endpoint) overdueAfter() time.Duration {
 	return max(minRaceDelay, slowFactor*e.connectTime.get())
 }
+
+// acceptOverdueAfter is how long a busy upstream may take to say anything on a new connection.
+func (e *Endpoint) acceptOverdueAfter() time.Duration { return max(firstRaceDelay, e.overdueAfter()) }
 
 // usualTime is a moving average, or 0 before its first time.
 type usualTime struct{ nanoseconds atomic.Int64 }

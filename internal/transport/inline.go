@@ -63,7 +63,7 @@ func (t *Trip) doWithDial(ctx context.Context, gate func() bool, fresh bool) (*h
 	start, checks := time.Now(), e.accepts.Pending() > 0
 	handshook, reuses := func(bool) {}, !fresh && !c.options.DisableKeepAlives
 	if c.UsesTLS(e) {
-		handshook = e.Pool.AwaitHandshake(max(firstRaceDelay, e.overdueAfter()), reuses)
+		handshook = e.Pool.AwaitHandshake(e.acceptOverdueAfter(), reuses)
 	}
 	var d dialed
 	var released *http1.Conn

@@ -16,13 +16,6 @@ import (
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 )
 
-const (
-	// net/http dials without end if an HTTP/2 upstream answers each new connection with GOAWAY.
-	maxDials = 2
-	// An upstream that is serving others may only limit the requests of each connection, so it gets more tries.
-	maxGoAways = 10
-)
-
 // doTransport makes the trip through Caddy's transport, or a plugin's.
 func (t *Trip) doTransport(ctx context.Context, gate func() bool) (*http.Response, *outcome.Error) {
 	t.usedTransport = true
@@ -34,10 +27,10 @@ func (t *Trip) doTransport(ctx context.Context, gate func() bool) (*http.Respons
 		}
 		t.checkTime = time.Since(start)
 	}
-	var dials, goAways int32
+	tries := streamTries{since: start}
 	for {
-		rt, lastAnswer := newTracedRoundTrip(ctx, t, gate, start), t.Endpoint.warmUntil.Load()
-		rt.dials.Store(dials)
+		rt := newTracedRoundTrip(ctx, t, gate, start)
+		rt.dials.Store(tries.dials)
 		req, err := t.transportRequest(rt)
 		if err != nil {
 			rt.cancel(nil)
@@ -69,13 +62,9 @@ func (t *Trip) doTransport(ctx context.Context, gate func() bool) (*http.Respons
 		} else if !rt.reused {
 			t.dialedAt = start
 		}
-		if errors.Is(failure.Err, errGoneAway) {
-			dials, goAways = rt.dials.Load(), goAways+1
-			// Go gives a new connection to any request, so others may have taken all its streams.
-			if t.Endpoint.warmUntil.Load() != lastAnswer || t.Endpoint.streams.Load() > 0 {
-				dials = 0
-			}
-			again = dials < maxDials && goAways < maxGoAways
+		if refused := errors.Is(failure.Err, errRefusedStream); refused || errors.Is(failure.Err, errGoneAway) {
+			tries.dials = rt.dials.Load()
+			again = tries.again(ctx, t.Endpoint, refused)
 		}
 		// Every other turn has used up an idle connection, so this ends.
 		if !again || ctx.Err() != nil || t.Body != nil && !t.Body.Intact() {

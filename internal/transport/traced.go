@@ -48,8 +48,8 @@ type tracedRoundTrip struct {
 	gotConnAt   time.Time
 	reused      bool
 	multiplexed bool
-	hasStream   bool // and so counts in its endpoint's streams
-	sent        bool
+	sent        bool // or may have been
+	wrote       bool
 	answered    bool
 	stopped     error // why we stopped the request before it was sent
 	interim     int
@@ -63,16 +63,22 @@ func newTracedRoundTrip(ctx context.Context, t *Trip, gate func() bool, start ti
 	rt.roundTrip = rt
 	rt.trace.GetConn = rt.getConn
 	rt.trace.GotConn = rt.gotConn
-	rt.trace.WroteHeaders = func() { rt.set(&rt.sent) }
-	rt.trace.GotFirstResponseByte = func() { rt.set(&rt.answered) }
+	rt.trace.WroteHeaders = rt.wroteHeaders
+	rt.trace.GotFirstResponseByte = rt.gotFirstByte
 	rt.trace.Got1xxResponse = rt.gotInterim
 	return rt
 }
 
-func (rt *tracedRoundTrip) set(flag *bool) {
+func (rt *tracedRoundTrip) wroteHeaders() {
 	rt.mu.Lock()
 	defer rt.mu.Unlock()
-	*flag = true
+	rt.sent, rt.wrote = true, true
+}
+
+func (rt *tracedRoundTrip) gotFirstByte() {
+	rt.mu.Lock()
+	defer rt.mu.Unlock()
+	rt.answered = true
 }
 
 func (rt *tracedRoundTrip) getConn(string) {
@@ -96,6 +102,7 @@ func (rt *tracedRoundTrip) stop(why error) error {
 func (rt *tracedRoundTrip) gotConn(info httptrace.GotConnInfo) {
 	rt.mu.Lock()
 	defer rt.mu.Unlock()
+	rt.endStream(false)
 	c, previous := rt.trip.Client, rt.conn
 	rt.conn, rt.reused, rt.gotConnAt = info.Conn, info.Reused, time.Now()
 	if c.http == nil { // a plugin may make several round trips, as it sees fit
@@ -112,6 +119,8 @@ func (rt *tracedRoundTrip) gotConn(info httptrace.GotConnInfo) {
 		if isTLS {
 			rt.endpoint.Pool.NoteOpen(info.IdleTime)
 		}
+	} else if !info.Reused {
+		rt.endpoint.streams.noteNewConn()
 	}
 	switch {
 	case rt.stopped != nil:
@@ -119,7 +128,7 @@ func (rt *tracedRoundTrip) gotConn(info httptrace.GotConnInfo) {
 		rt.stopped = errCannotUpgrade
 	case rt.gate != nil && !rt.gate():
 		rt.stopped = outcome.ErrOvertaken
-	case rt.multiplexed && previous == info.Conn:
+	case rt.multiplexed && previous == info.Conn && rt.wrote:
 		rt.stopped = errRefusedStream // HTTP/2 would go on trying for a minute
 	case rt.multiplexed && previous != nil:
 		rt.stopped = errGoneAway // after another, HTTP/2 would sleep for 1 s, then 2 s, in step with other requests
@@ -128,9 +137,8 @@ func (rt *tracedRoundTrip) gotConn(info httptrace.GotConnInfo) {
 	default:
 		// HTTP/2 writes on another goroutine, which may report too late.
 		rt.sent = rt.multiplexed
-		if rt.multiplexed && !rt.hasStream {
-			rt.hasStream = true
-			rt.endpoint.streams.Add(1)
+		if rt.multiplexed {
+			rt.endpoint.streams.begin(rt)
 		}
 		if !rt.multiplexed && rt.body != nil {
 			rt.endBodyWith(info.Conn)
@@ -184,7 +192,14 @@ func (rt *tracedRoundTrip) beforeResend() error {
 		return errClosedOnReuse
 	}
 	rt.sent = false
+	rt.endStream(false)
 	return nil
+}
+
+func (rt *tracedRoundTrip) endStream(answered bool) {
+	if rt.multiplexed {
+		rt.endpoint.streams.end(rt, answered)
+	}
 }
 
 func netHTTPReplays(req *http.Request) bool {
@@ -234,9 +249,7 @@ func (rt *tracedRoundTrip) classify(err error) (failure *outcome.Error, again bo
 	rt.mu.Lock()
 	defer rt.mu.Unlock()
 	rt.returned = true
-	if rt.hasStream {
-		rt.endpoint.streams.Add(-1)
-	}
+	rt.endStream(err == nil)
 	if err == nil {
 		return nil, false
 	}
