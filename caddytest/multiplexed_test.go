@@ -151,6 +151,23 @@ func TestBurstLeavesAnUpstreamThatSendsGoAway(t *testing.T) {
 	}
 }
 
+func TestConnectionDialledAfterAGoAwayIsUsed(t *testing.T) {
+	onBoth(t, func(t *testing.T, proxy string) {
+		for _, tr := range []transport{overH2C, overH2} {
+			var streams atomic.Int64
+			a := tr.framed(t, func(*http2.Framer) {}, func(f *http2.Framer, stream uint32) {
+				if streams.Add(1) == 1 {
+					_ = f.WriteGoAway(0, http2.ErrCodeNo, nil)
+					return
+				}
+				writeOK(f, stream)
+			})
+			startCaddy(t, "%s %s {\nlb_retries 0\n%s\n}", proxy, a, tr).get("/").expect(t, 200)
+			equal(t, "connections over "+tr.name, a.conns.Load(), 2)
+		}
+	})
+}
+
 func TestOnlyUpstreamThatRefusesAStreamIsTriedAgain(t *testing.T) {
 	onBoth(t, func(t *testing.T, proxy string) {
 		var streams atomic.Int64

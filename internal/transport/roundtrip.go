@@ -121,6 +121,7 @@ func (c *Client) vetoResend(req *http.Request) (*url.URL, error) {
 		if dc.dials.Load() >= maxDials {
 			return nil, dc.roundTrip.stop(errGoneAway)
 		}
+		dc.roundTrip.forgetMultiplexedConn()
 	}
 	return c.proxyFor(req)
 }

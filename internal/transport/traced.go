@@ -196,6 +196,15 @@ func (rt *tracedRoundTrip) beforeResend() error {
 	return nil
 }
 
+// forgetMultiplexedConn is for a try that is about to dial. HTTP/2 then counts its failures anew, and so the next costs no sleep.
+func (rt *tracedRoundTrip) forgetMultiplexedConn() {
+	rt.mu.Lock()
+	defer rt.mu.Unlock()
+	if rt.multiplexed {
+		rt.conn = nil
+	}
+}
+
 func (rt *tracedRoundTrip) endStream(answered bool) {
 	if rt.multiplexed {
 		rt.endpoint.streams.end(rt, answered)
