@@ -16,8 +16,9 @@ const (
 	maxStreamTries = 3
 	// An upstream may serve others and never take this request.
 	maxStreamPauses = 30
-	// The first pauses double, to spread out a burst.
-	maxDoublings = 5
+	// A pause is random, up to a limit that doubles, to spread out a burst.
+	firstStreamPause = 50 * time.Millisecond
+	maxDoublings     = 5
 )
 
 // streams is when an endpoint's multiplexed round trips got theirs. One that is refused is forgotten.
@@ -98,7 +99,7 @@ func (s *streamTries) again(ctx context.Context, e *Endpoint, refused bool) bool
 	}
 	// Others' streams may be about to be refused too, so they count only once they have outlasted a try.
 	age := max(e.overdueAfter(), time.Since(s.since)/2)
-	if s.pauses == maxStreamPauses || !wake.After(ctx, rand.N(e.overdueAfter()<<min(s.pauses, maxDoublings))) {
+	if s.pauses == maxStreamPauses || !wake.After(ctx, rand.N(firstStreamPause<<min(s.pauses, maxDoublings))) {
 		return false
 	}
 	if !e.streams.takenSince(s.since, age) && (!wake.After(ctx, age) || !e.streams.takenSince(s.since, age)) {
