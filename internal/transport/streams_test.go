@@ -2,9 +2,15 @@ package transport
 
 import (
 	"context"
+	"errors"
+	"net"
+	"net/http"
+	"net/http/httptrace"
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 )
 
 func TestHowOftenATripTriesForAStream(t *testing.T) {
@@ -70,4 +76,44 @@ func TestClientThatLeavesEndsThePauseForAStream(t *testing.T) {
 			t.Errorf("it went on for %v", time.Since(tries.since))
 		}
 	})
+}
+
+// withStream is a round trip that has just been given an HTTP/2 connection.
+func withStream(t *testing.T) (*tracedRoundTrip, httptrace.GotConnInfo) {
+	trip := &Trip{Client: &Client{http: &reverseproxy.HTTPTransport{Versions: []string{"h2c"}}}, Endpoint: new(Endpoint)}
+	trip.Request = new(http.Request)
+	conn, _ := net.Pipe()
+	rt, info := newTracedRoundTrip(t.Context(), trip, nil, time.Now()), httptrace.GotConnInfo{Conn: conn}
+	rt.gotConn(info)
+	if !rt.endpoint.streams.takenSince(rt.start, 0) {
+		t.Fatal("it has no stream")
+	}
+	return rt, info
+}
+
+func TestStreamIsForgottenHoweverItEnds(t *testing.T) {
+	for name, end := range map[string]func(*tracedRoundTrip, httptrace.GotConnInfo){
+		"a response":             func(rt *tracedRoundTrip, _ httptrace.GotConnInfo) { _, _ = rt.classify(nil) },
+		"an error":               func(rt *tracedRoundTrip, _ httptrace.GotConnInfo) { _, _ = rt.classify(net.ErrClosed) },
+		"a refusal, then a dial": func(rt *tracedRoundTrip, _ httptrace.GotConnInfo) { _ = rt.beforeResend() },
+		"a refusal, then a try":  (*tracedRoundTrip).gotConn,
+	} {
+		rt, info := withStream(t)
+		if end(rt, info); len(rt.endpoint.streams.open) > 0 {
+			t.Errorf("it is still open after %s", name)
+		}
+	}
+}
+
+// Go can promise one stream to two requests, and then turns one away itself.
+func TestOnlyAStreamThatWasWrittenIsRefusedByTheUpstream(t *testing.T) {
+	for wrote, want := range map[bool]error{true: errRefusedStream, false: errGoneAway} {
+		rt, info := withStream(t)
+		if wrote {
+			rt.wroteHeaders()
+		}
+		if rt.gotConn(info); !errors.Is(rt.stopped, want) {
+			t.Errorf("stopped with %v, want %v", rt.stopped, want)
+		}
+	}
 }
