@@ -50,17 +50,18 @@ type Attempt struct {
 	Err      *outcome.Error
 	Took     time.Duration
 
-	trip     Trip
-	endedAt  time.Time
-	checked  time.Duration           // the trip's CheckTime
-	waited   time.Duration           // as hosts.Report has it
-	cancel   context.CancelCauseFunc // nil unless it ran beside others
-	reported bool                    // and so no other goroutine is still writing to it
-	running  <-chan struct{}         // if the upstream goes on with the request after the attempt
-	cause    string                  // what called for it, unless it is the first
-	cut      bool                    // its response broke after the header
-	refused  bool                    // the upstream said that it did not act on the request
-	reserved int64                   // for the kept body
+	trip      Trip
+	endedAt   time.Time
+	checked   time.Duration           // the trip's CheckTime
+	waited    time.Duration           // as hosts.Report has it
+	cancel    context.CancelCauseFunc // nil unless it ran beside others
+	permitted bool                    // it has taken a send permit
+	reported  bool                    // and so no other goroutine is still writing to it
+	running   <-chan struct{}         // if the upstream goes on with the request after the attempt
+	cause     string                  // what called for it, unless it is the first
+	cut       bool                    // its response broke after the header
+	refused   bool                    // the upstream said that it did not act on the request
+	reserved  int64                   // for the kept body
 }
 
 func (a *Attempt) run(ctx context.Context, gate func() bool) {

@@ -127,6 +127,7 @@ func (c *parallelAttempts) takeSendPermit(a *Attempt) bool {
 		return false
 	}
 	c.waiting, c.sending = slices.Delete(c.waiting, at, at+1), append(c.sending, a)
+	a.permitted = true
 	c.sendPermits--
 	if c.sendPermits == 0 {
 		c.overtakeWaiting()
@@ -234,7 +235,7 @@ func (c *parallelAttempts) settle(a *Attempt) bool {
 		return true
 	}
 	if (isHedge || a.cause == causeRescue) && !a.delivered() {
-		c.undoRepeat()
+		c.undoRepeat(a)
 	}
 	r.selection.MarkTried(a.Lease, result.failsUpstream())
 	r.setAside(a)
@@ -242,11 +243,14 @@ func (c *parallelAttempts) settle(a *Attempt) bool {
 }
 
 // undoRepeat takes a hedge or a rescue that was never sent, so that the request can still be rescued or repeated.
-func (c *parallelAttempts) undoRepeat() {
+func (c *parallelAttempts) undoRepeat(a *Attempt) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if len(c.waiting) == 0 { // or one of them may use its send permit
-		c.sendPermits = 0
+	if a.permitted {
+		c.sendPermits++
+	}
+	if c.sendPermits > len(c.waiting) { // or an attempt in a connect race has taken its permit, or may yet
+		c.sendPermits--
 		c.run.repeats--
 		c.rescued.Store(false)
 	}
