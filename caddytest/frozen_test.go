@@ -7,6 +7,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"golang.org/x/net/http2"
 )
 
 func TestFrozenPrimaryIsLeftForItsBackup(t *testing.T) {
@@ -140,6 +142,21 @@ func TestRescueOrHedgeThatWasNeverSentIsNotTheRequestsOneRepeat(t *testing.T) {
 			equal(t, "repeats with "+option, third.count()+fourth.count()-before, 3)
 		}
 	})
+}
+
+// A stuck request is offered a rescue every 100 ms.
+func TestPeersThatRefuseARescueAreNotAskedAgainAndAgain(t *testing.T) {
+	t.Parallel()
+	const stuck = 4
+	a, dead := overH2C.upstream(t, "A"), overH2C.dead(t, "B")
+	refusing := overH2C.framed(t, func(*http2.Framer) {}, func(f *http2.Framer, stream uint32) {
+		_ = f.WriteRSTStream(stream, http2.ErrCodeRefusedStream)
+	})
+	c := startCaddy(t, "resilient_proxy %s %s %s {\nlb_policy first\noutlier_ejection off\n%s\n}", a, dead, refusing, overH2C)
+	equal(t, "served", c.tally(10)["A"], 10)
+	a.does(after(3*time.Second, answers(200, "")))
+	equal(t, "failed", atOnce(stuck, c.inARow(1)), 0)
+	between(t, "rescues", int(c.metric(`caddy_resilient_proxy_retries_total`)), 1, 2*stuck)
 }
 
 func TestSlowRequestsAreNeverSentTwice(t *testing.T) {

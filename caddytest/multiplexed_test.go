@@ -151,6 +151,33 @@ func TestBurstLeavesAnUpstreamThatSendsGoAway(t *testing.T) {
 	}
 }
 
+// Each request may take the streams that others get as a sign that it only lost a connection to them.
+// Stock is left out, since it dials such an upstream thousands of times.
+func TestUpstreamThatShedsStreamsOnNewConnectionsIsLeftForItsPeer(t *testing.T) {
+	t.Parallel()
+	const clients, each, capacity = 16, 10, 2
+	for name, shed := range map[string]func(*http2.Framer, uint32){
+		"REFUSED_STREAM": func(f *http2.Framer, stream uint32) { _ = f.WriteRSTStream(stream, http2.ErrCodeRefusedStream) },
+		"GOAWAY":         func(f *http2.Framer, _ uint32) { _ = f.WriteGoAway(0, http2.ErrCodeNo, nil) },
+	} {
+		var busy atomic.Int64
+		a := overH2C.framed(t, func(*http2.Framer) {}, func(f *http2.Framer, stream uint32) {
+			defer busy.Add(-1)
+			if busy.Add(1) > capacity {
+				shed(f, stream)
+				return
+			}
+			time.Sleep(100 * time.Millisecond) // the load under test
+			writeOK(f, stream)
+		})
+		b := overH2C.upstream(t, "B").does(after(100*time.Millisecond, answers(200, "")))
+		c := startCaddy(t, "resilient_proxy %s %s {\n%s\n}", a, b, overH2C.with("keepalive off"))
+		equal(t, "failed with "+name, atOnce(clients, c.inARow(each)), 0)
+		between(t, "requests at the peer with "+name, b.count(), clients*each/2, clients*each)
+		between(t, "connections with "+name, int(a.conns.Load()), 1, 5*clients*each)
+	}
+}
+
 func TestConnectionDialledAfterAGoAwayIsUsed(t *testing.T) {
 	onBoth(t, func(t *testing.T, proxy string) {
 		for _, tr := range []transport{overH2C, overH2} {
