@@ -56,11 +56,11 @@ func (s *slots) noteFreed() {
 // Only a surplus one goes on suspicion, or each slow request's new connection would call for another.
 func (p *Pool) giveUpSlots() {
 	for p.freed < len(p.waiting) && len(p.conns) > 0 {
-		made := *p.waiting[p.freed]
-		if !p.hasSurplus() && !p.overdue(made.Add(-sweepInterval)) {
+		made, surplus := *p.waiting[p.freed], p.hasSurplus()
+		if !surplus && !p.overdue(made.Add(-sweepInterval)) {
 			return // the next sweep is soon enough, and a long poll may never be overdue
 		}
-		if !p.hasSurplus() && !p.overdue(made) || !p.spare(p.longestIdle()) {
+		if !surplus && !p.overdue(made) || !p.spare(p.longestIdle()) {
 			p.recheckSoon()
 			return
 		}

@@ -62,7 +62,7 @@ func (t *Trip) doTransport(ctx context.Context, gate func() bool) (*http.Respons
 		} else if !rt.reused {
 			t.dialedAt = start
 		}
-		if refused := errors.Is(failure.Err, errRefusedStream); refused || errors.Is(failure.Err, errGoneAway) {
+		if refused := errors.Is(failure.Err, errRefusedStream); refused || errors.Is(failure.Err, errNoStream) {
 			tries.dials = rt.dials.Load()
 			again = tries.again(ctx, t.Endpoint, refused)
 		}
@@ -119,7 +119,7 @@ func (c *Client) vetoResend(req *http.Request) (*url.URL, error) {
 			return nil, err
 		}
 		if dc.dials.Load() >= maxDials {
-			return nil, dc.roundTrip.stop(errGoneAway)
+			return nil, dc.roundTrip.stop(errNoStream)
 		}
 		dc.roundTrip.forgetMultiplexedConn()
 	}

@@ -107,7 +107,7 @@ func TestStreamIsForgottenHoweverItEnds(t *testing.T) {
 
 // Go can promise one stream to two requests, and then turns one away itself.
 func TestOnlyAStreamThatWasWrittenIsRefusedByTheUpstream(t *testing.T) {
-	for wrote, want := range map[bool]error{true: errRefusedStream, false: errGoneAway} {
+	for wrote, want := range map[bool]error{true: errRefusedStream, false: errNoStream} {
 		rt, info := withStream(t)
 		if wrote {
 			rt.wroteHeaders()

@@ -23,7 +23,7 @@ import (
 var (
 	errClosedOnReuse = errors.New("the upstream closed a reused connection without answering")
 	errRefusedStream = errors.New("the upstream refused the stream")
-	errGoneAway      = errors.New("the upstream closed the connection without taking the stream")
+	errNoStream      = errors.New("the connection had no stream for the request")
 	errCannotUpgrade = errors.New("only an HTTP/1.1 connection can be upgraded")
 	errRetired       = errors.New("the connection was retired before use")
 )
@@ -131,7 +131,7 @@ func (rt *tracedRoundTrip) gotConn(info httptrace.GotConnInfo) {
 	case rt.multiplexed && previous == info.Conn && rt.wrote:
 		rt.stopped = errRefusedStream // HTTP/2 would go on trying for a minute
 	case rt.multiplexed && previous != nil:
-		rt.stopped = errGoneAway // after another, HTTP/2 would sleep for 1 s, then 2 s, in step with other requests
+		rt.stopped = errNoStream // after another, HTTP/2 would sleep for 1 s, then 2 s, in step with other requests
 	case !rt.multiplexed && info.Reused && rt.retires(info.IdleTime):
 		rt.stopped = errRetired
 	default:
@@ -269,7 +269,7 @@ func (rt *tracedRoundTrip) classify(err error) (failure *outcome.Error, again bo
 		return overtaken(), false
 	case errors.Is(rt.stopped, errCannotUpgrade):
 		return &outcome.Error{Class: outcome.BadRequest, Type: outcome.ProtocolError, Err: rt.stopped}, false
-	case errors.Is(rt.stopped, errRefusedStream), errors.Is(rt.stopped, errGoneAway):
+	case errors.Is(rt.stopped, errRefusedStream), errors.Is(rt.stopped, errNoStream):
 		return outcome.Refused(rt.stopped), false
 	case rt.stopped != nil:
 		unsent.Err = rt.stopped
