@@ -55,6 +55,7 @@ type Attempt struct {
 	checked   time.Duration           // the trip's CheckTime
 	waited    time.Duration           // as hosts.Report has it
 	cancel    context.CancelCauseFunc // nil unless it ran beside others
+	needsBody bool                    // it rescues one that has its header
 	permitted bool                    // it has taken a send permit
 	reported  bool                    // and so no other goroutine is still writing to it
 	running   <-chan struct{}         // if the upstream goes on with the request after the attempt
@@ -82,6 +83,9 @@ func (a *Attempt) runGuarded(ctx context.Context, gate func() bool) {
 		}
 	}()
 	a.run(ctx, gate)
+	if a.needsBody && a.Err == nil {
+		a.awaitBody(ctx)
+	}
 }
 
 func (a *Attempt) end() {

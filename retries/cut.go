@@ -2,6 +2,7 @@ package retries
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
@@ -24,13 +25,16 @@ func (r *Run) HasRepeat() bool { return r.Policy.hasRetry(r.progress, true) }
 func (r *Run) Broke(a *Attempt, err error) {
 	a.cut = true
 	a.Lease.Broke(err)
-	if r.repeats > 0 { // it was taken off the budget too soon
+	if r.repeats > 0 && a == r.live { // it was taken off the budget too soon
 		r.spend()
 	}
 }
 
 // Redo goes on as Do would, after a's response Broke before the client had any of it.
 func (r *Run) Redo(ctx context.Context, a *Attempt, err error) (*Attempt, *outcome.Error) {
+	if errors.Is(err, errRescued) {
+		return r.loop(ctx, r.live)
+	}
 	r.crasher, _ = r.History.Crashes.Add(r.Request, a.Lease.Host.Address, a.Lease.Start, time.Now())
 	return r.followCut(ctx, a, err)
 }

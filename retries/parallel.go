@@ -113,6 +113,7 @@ func (c *parallelAttempts) launch(ctx context.Context, a *Attempt) {
 		c.mu.Unlock()
 	}
 	c.running = append(c.running, a)
+	a.needsBody = c.running[0].reported
 	go func() {
 		a.runGuarded(ctx, gate)
 		c.ended <- a
@@ -214,6 +215,9 @@ func (c *parallelAttempts) launchRepeat(ctx context.Context, a *Attempt) {
 func (c *parallelAttempts) settle(a *Attempt) bool {
 	r := c.run
 	othersLeft := c.remove(a)
+	if a.reported { // it was waiting for its body
+		return true
+	}
 	if a.Err != nil && a.Err.Class == outcome.Overtaken {
 		c.mu.Lock()
 		winners := slices.Clone(c.sending)
@@ -270,6 +274,9 @@ func (c *parallelAttempts) remove(a *Attempt) (othersLeft bool) {
 func (c *parallelAttempts) cancelOthers(winners ...*Attempt) {
 	for _, a := range c.running {
 		a.cancel(outcome.ErrOvertaken)
+		if a.reported { // FastCGI ignores the context
+			_ = a.Response.Body.Close()
+		}
 	}
 	for range c.running {
 		c.dismiss(<-c.ended, winners...)
@@ -280,9 +287,11 @@ func (c *parallelAttempts) cancelOthers(winners ...*Attempt) {
 // dismiss reports and releases an attempt that has lost. Left open until the winner
 // answers, it would look stuck at its upstream, and keep a rescue from going there.
 func (c *parallelAttempts) dismiss(a *Attempt, winners ...*Attempt) {
-	if a.Response != nil || slices.ContainsFunc(winners, func(w *Attempt) bool { return a.Lease.Start.Before(w.Lease.Start) }) {
+	switch {
+	case a.reported:
+	case a.Response != nil || slices.ContainsFunc(winners, func(w *Attempt) bool { return a.Lease.Start.Before(w.Lease.Start) }):
 		c.run.report(a)
-	} else { // it had a later start, so losing says nothing about its upstream
+	default: // it had a later start, so losing says nothing about its upstream
 		a.reported = true
 		a.Lease.Report(hosts.Report{Err: a.Err, Excused: true}, a.endedAt)
 	}

@@ -1,7 +1,10 @@
 package retries
 
 import (
+	"bufio"
 	"context"
+	"errors"
+	"io"
 	"sync"
 	"time"
 
@@ -12,9 +15,13 @@ import (
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/upstreams"
 )
 
+var errRescued = errors.New("the upstream stopped answering")
+
 // rescue lets a request that is stuck go to a second upstream too. Until then it costs no goroutine: the attempt
 // runs on the request's own. While that is blocked, another takes over the Run, and hands it back with the result.
 type rescue struct {
+	allowed bool // for the latest attempt
+
 	mu       sync.Mutex
 	ctx      context.Context
 	blocked  *Attempt          // on the request's goroutine, or nil
@@ -70,13 +77,61 @@ func (r *Run) runRescuable(ctx context.Context, a *Attempt) *Attempt {
 	own, a.cancel = lazy.WithCancelCause(ctx)
 	r.rescue.set(ctx, a, nil)
 	a.runGuarded(own, nil)
+	if winner := r.unblock(ctx, a); winner != nil {
+		return winner
+	}
+	r.report(a)
+	return a
+}
+
+// unblock ends a's wait. If another goroutine took over meanwhile, it returns the attempt that stands.
+func (r *Run) unblock(ctx context.Context, a *Attempt) *Attempt {
 	c := r.rescue.set(ctx, nil, nil)
 	if c == nil {
-		r.report(a)
-		return a
+		return nil
 	}
 	c.ended <- a
 	return (<-c.handBack)()
+}
+
+// awaitsBody reports whether a's request can still be rescued, though it has a response.
+// The header of one with no length goes to the client at once.
+func (r *Run) awaitsBody(a *Attempt) bool { return r.rescue.allowed && a.Response.ContentLength > 0 }
+
+// ReadFirst is the first Read of a's response, of which the client has had nothing.
+// It fails if a rescue's body began sooner, and Redo then returns that attempt.
+func (r *Run) ReadFirst(ctx context.Context, a *Attempt, p []byte) (n int, err error) {
+	body := a.Response.Body
+	if !r.awaitsBody(a) {
+		return body.Read(p)
+	}
+	r.rescue.set(ctx, a, nil)
+	defer func() {
+		if winner := r.unblock(ctx, a); winner != nil && winner != a {
+			r.live, n, err = winner, 0, errRescued
+		} else if n > 0 {
+			a.Lease.NoteBodyWait(time.Since(a.endedAt))
+		}
+	}()
+	return body.Read(p)
+}
+
+// awaitBody makes a rescue last until its body begins. The first attempt has a header too, and may be nearer to that.
+func (a *Attempt) awaitBody(ctx context.Context) {
+	source := a.Response.Body
+	defer context.AfterFunc(ctx, func() { _ = source.Close() })()
+	body := bufio.NewReader(source)
+	switch _, err := body.Peek(1); {
+	case ctx.Err() != nil || err == io.EOF: // it has lost, or there is no body
+	case err != nil:
+		_ = source.Close()
+		a.Response, a.Err = nil, outcome.Cut(err)
+	default:
+		a.Response.Body = struct {
+			io.Reader
+			io.Closer
+		}{body, source}
+	}
 }
 
 func (c *parallelAttempts) takeOver(ctx context.Context) {

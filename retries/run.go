@@ -163,6 +163,7 @@ func (r *Run) attempt(ctx context.Context, a *Attempt) *Attempt {
 	r.live = a
 	if r.prepare(a) {
 		races, rescues, hedgeDelay := r.mayRace(a), r.mayRescue(a), r.hedgeDelay(a)
+		r.rescue.allowed = rescues
 		if races || hedgeDelay > 0 {
 			r.live = r.runParallel(ctx, a, races, rescues, hedgeDelay)
 			return r.live
@@ -204,6 +205,7 @@ func (r *Run) report(a *Attempt) {
 	a.waited = report.Waited
 	if res := a.Response; res != nil {
 		report.Status, report.Unavailable = res.StatusCode, conditions.GRPCUnavailable(res)
+		report.AwaitsBody = r.awaitsBody(a)
 		report.Excused = r.Policy.ReadyHeader && !r.Policy.IgnoreHeader[a.Lease.Backend()] && a.obeyUpstreamState()
 	} else {
 		// An upstream that times out waiting for the client has done nothing wrong, nor has one whose connection the network lost.

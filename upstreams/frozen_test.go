@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/hosts"
+	"github.com/caddyresilientproxy/caddy-resilient-proxy/internal/outcome"
 )
 
 // stuckOnce is a request without a body, whose first rescue works.
@@ -62,6 +63,48 @@ func TestStuckRequestsAreRescuedAFewAtATime(t *testing.T) {
 					t.Errorf("of %d, %d were rescued in %d steps, want %d in each", stuck, got, step, each)
 				}
 				time.Sleep(100 * time.Millisecond)
+			}
+		})
+	}
+}
+
+func TestRequestThatAwaitsItsBodyIsStuckOnlyWhileItsUpstreamIsNotAnswering(t *testing.T) {
+	for name, c := range map[string]struct {
+		awaits, released bool
+		others           int // that get no header, and are then given up
+		want             int64
+	}{
+		"frozen":               {awaits: true, others: 3, want: 1},
+		"too few others":       {awaits: true, others: 2},
+		"released":             {awaits: true, released: true, others: 3},
+		"it cannot be rescued": {others: 3},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			send, rescues := frozen(t, 0)
+			sendFirst := func() *Lease {
+				lease := send(true)
+				for ; !isFirst(lease); lease = send(true) {
+					answer(lease)
+				}
+				return lease
+			}
+			lease := sendFirst()
+			lease.Report(hosts.Report{Status: http.StatusOK, AwaitsBody: c.awaits}, time.Now())
+			if c.released {
+				lease.Release()
+			}
+			time.Sleep(50 * time.Millisecond)
+			var others []*Lease
+			for range c.others {
+				others = append(others, sendFirst())
+			}
+			time.Sleep(1010 * time.Millisecond) // they are overdue, and leave before the next look
+			for _, other := range others {
+				other.Report(hosts.Report{Err: &outcome.Error{Class: outcome.Canceled, Sent: true}}, time.Now())
+			}
+			time.Sleep(time.Second)
+			if got := rescues.Load(); got != c.want {
+				t.Errorf("%s: %d were stuck, want %d", name, got, c.want)
 			}
 		})
 	}

@@ -31,7 +31,8 @@ type Attempt struct {
 	route        uint64
 	waitNoted    bool
 	begun        time.Time // unlike Start, it is never changed
-	request      Request   // while it is among its host's awaited
+	request      Request   // or nil, if it is not watched
+	list         *attempts
 	older, newer *Attempt
 }
 
@@ -104,6 +105,8 @@ type Report struct {
 	LostRepeat bool
 	// SkipPassive is true if the request has had its one passive failure, or is itself at fault.
 	SkipPassive bool
+	// AwaitsBody is true if the request can be rescued until the response's body begins.
+	AwaitsBody bool
 }
 
 // Report records how the attempt went, and reports whether that was a passive failure.
@@ -119,6 +122,9 @@ func (a *Attempt) Report(r Report, now time.Time) (failedPassively bool) {
 	a.Unanswered = r.Err != nil && (r.Err.Class == outcome.Canceled || r.Err.Class == outcome.Deadline) && h.Record.Unanswered(a.judged.Route, r.Waited, now)
 	a.noteSilence(r.Err, now)
 	a.end(result, r.Waited, now)
+	if r.AwaitsBody && a.request != nil {
+		h.answered.add(a)
+	}
 	if r.Err == nil || r.Err.Sent {
 		h.Stalls = 0
 	}
@@ -193,9 +199,9 @@ func (a *Attempt) classify(r Report) (_ outlier.Result, failure string) {
 }
 
 func (a *Attempt) end(result outlier.Result, took time.Duration, now time.Time) {
+	a.unlist()
 	if !a.reported {
 		a.reported = true
-		a.endAwait()
 		a.noteLimit(result, took, now)
 		if result <= outlier.ClientError && took >= 0 || result != outlier.Excused && a.Host.Record.Outwaited(took, now) {
 			a.noteWait(took)

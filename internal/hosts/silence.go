@@ -24,12 +24,13 @@ type Request interface {
 	Stuck() bool
 }
 
-// silence is the attempts that await a host's response, oldest first. A frozen upstream gives no other sign.
+// silence is the attempts that await a host's response. A frozen upstream gives no other sign.
 type silence struct {
-	oldest, newest *Attempt
-	givenUp        int // that were overdue, since its last answer
-	watched        bool
-	watchTimer     *time.Timer
+	attempts
+	answered   attempts // and yet open, since a host can freeze between a header and its body
+	givenUp    int      // that were overdue, since its last answer
+	watched    bool
+	watchTimer *time.Timer
 }
 
 // Await has the attempt watched until it is reported. It needs the lock held, and the attempt must not move.
@@ -38,13 +39,8 @@ func (a *Attempt) Await(request Request) {
 	if rules := &h.registry.rules; !rules.HidesFaults && !rules.LearnsLimit || request == nil {
 		return
 	}
-	a.request, a.older = request, h.newest
-	if a.older == nil {
-		h.oldest = a
-	} else {
-		a.older.newer = a
-	}
-	h.newest = a
+	a.request = request
+	h.attempts.add(a)
 	if h.watchTimer == nil {
 		h.watchTimer = time.AfterFunc(watchInterval, h.watch)
 	} else if !h.watched {
@@ -53,28 +49,10 @@ func (a *Attempt) Await(request Request) {
 	h.watched = true
 }
 
-func (a *Attempt) endAwait() {
-	h := a.Host
-	switch {
-	case a.request == nil:
-		return
-	case a.older == nil:
-		h.oldest = a.newer
-	default:
-		a.older.newer = a.newer
-	}
-	if a.newer == nil {
-		h.newest = a.older
-	} else {
-		a.newer.older = a.older
-	}
-	a.request, a.older, a.newer = nil, nil, nil
-}
-
 // overdue reports whether the attempt has waited far too long, counting from no earlier than since.
 func (a *Attempt) overdue(since, now time.Time, least time.Duration) bool {
 	waited := min(now.Sub(a.begun), now.Sub(since))
-	if a.request == nil || !a.judged.Route.Overdue(waited, least) {
+	if a.list == nil || !a.judged.Route.Overdue(waited, least) {
 		return false
 	}
 	uploadedAt, ok := a.request.UploadedAt()
@@ -91,6 +69,15 @@ func (a *Attempt) noteWait(took time.Duration) {
 		a.judged.Route.NoteWait(took)
 	}
 	a.waitNoted = true
+}
+
+// NoteBodyWait takes how long after its header a body began. A route with quick headers can still be slow.
+func (a *Attempt) NoteBodyWait(took time.Duration) {
+	if r := a.Host.registry; took >= outlier.MinPatience {
+		r.Lock()
+		defer r.Unlock()
+		r.routes.Get(a.route).NoteWait(took)
+	}
 }
 
 // noteLongWaits learns that a route is slow before its requests end, which a long poll's may not for minutes.
@@ -128,7 +115,7 @@ func (h *Host) watch() {
 		h.expirePlaces(now)
 	}
 	h.reviewLimit(now)
-	h.watched = h.oldest != nil || h.limited
+	h.watched = h.oldest != nil || h.answered.oldest != nil || h.limited
 	if h.watched {
 		h.watchTimer.Reset(watchInterval)
 	}
@@ -146,9 +133,12 @@ func (h *Host) watchSilence(now time.Time) {
 	}
 	failed := h.shown.State == Unhealthy
 	// A few go at a time, so that a queue at their peer shows before the rest do.
-	for a, left := h.oldest, max(minRescues, h.Load/20); a != nil && left > 0 && (silent || failed); a = a.newer {
-		if (silent || a.begun.Before(h.shown.Since)) && a.overdue(a.begun, now, outlier.MinPatience) && a.request.Stuck() {
-			left--
+	left := max(minRescues, h.Load/20)
+	for _, a := range []*Attempt{h.answered.oldest, h.oldest} {
+		for ; a != nil && left > 0 && (silent || failed); a = a.newer {
+			if (silent || a.begun.Before(h.shown.Since)) && a.overdue(a.begun, now, outlier.MinPatience) && a.request.Stuck() {
+				left--
+			}
 		}
 	}
 }

@@ -54,6 +54,7 @@ type exchange struct {
 
 	ending      ending
 	tracing     tracing
+	source      source
 	output      output
 	cut         error     // the final response broke, and the client has had none of it
 	resumed     *download // what attempts now ask for, or nil

@@ -55,7 +55,8 @@ func (x *exchange) copyBody(o *output) {
 	if o.flushInterval != 0 || res.ContentLength == 0 || !x.Client.HidesFaults || x.inRoutes || x.uploaded != nil || len(res.Trailer) > 0 {
 		_ = o.start() // there is nothing to write
 	}
-	readErr, writeErr := http1.Copy(o, res.Body, res.ContentLength)
+	x.source = source{x, o.dst == nil}
+	readErr, writeErr := http1.Copy(o, &x.source, res.ContentLength)
 	started := o.stopHolding()
 	if readErr != nil && x.brokeUpstream(readErr) {
 		if !started && (o.received == 0 || x.run.HasRepeat() || x.resumable() == nil) {
@@ -189,25 +190,3 @@ func (o *output) close() {
 		o.flusher.stop()
 	}
 }
-
-// buffer reads up to limit bytes of the body now, or all if limit is negative. Any error will be met again after them.
-func buffer(res *http.Response, limit int64) error {
-	var source io.Reader = res.Body
-	if limit > 0 {
-		source = io.LimitReader(source, limit)
-	}
-	start, err := io.ReadAll(source)
-	rest := io.Reader(res.Body)
-	if err != nil {
-		rest = failedReader{err}
-	}
-	res.Body = struct {
-		io.Reader
-		io.Closer
-	}{io.MultiReader(bytes.NewReader(start), rest), res.Body}
-	return err
-}
-
-type failedReader struct{ err error }
-
-func (f failedReader) Read([]byte) (int, error) { return 0, f.err }

@@ -144,6 +144,9 @@ func expectsContinue(r *http.Request) bool {
 
 // Prepare implements retries.Sender. It applies header_up afresh for each attempt.
 func (x *exchange) Prepare(a *retries.Attempt) (retries.Trip, *outcome.Error) {
+	if x.final != nil { // whose body is stuck or cut
+		x.placeholders.ForgetResult()
+	}
 	x.placeholders.DescribeStart(a)
 	a.Request = &x.out
 	to := x.forwarding(a.Lease)

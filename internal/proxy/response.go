@@ -43,7 +43,7 @@ func (x *exchange) respond(next caddyhttp.Handler) error {
 		x.closeIfUploading()
 	}
 	if x.responseBuffers != 0 && res.StatusCode != http.StatusSwitchingProtocols && !caddyhttp.IsIncremental(res.Header) {
-		if err := buffer(res, x.responseBuffers); err != nil && x.Client.HidesFaults && x.brokeUpstream(err) {
+		if err := x.buffer(x.responseBuffers); err != nil && x.Client.HidesFaults && x.brokeUpstream(err) {
 			x.cut = err
 			return nil
 		}
