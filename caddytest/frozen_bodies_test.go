@@ -200,7 +200,7 @@ func TestRequestWithAHeaderThatMayNotBeRescued(t *testing.T) {
 				receive(t, c.freezesBeforeBody(a, test.method, func(w http.ResponseWriter, r *http.Request) {
 					writes(test.sent)(w, r)
 					_ = http.NewResponseController(w).Flush()
-					after(2*time.Second, writes(strings.TrimPrefix("released", test.sent)))(w, r)
+					after(2*time.Second, writes("released"[len(test.sent):]))(w, r)
 				})).expect(t, 200, "released")
 				equal(t, "requests at B", b.count(), 0)
 			})

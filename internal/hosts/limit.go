@@ -41,7 +41,7 @@ func (a *Attempt) freePlace() {
 // expirePlaces frees those of long polls, and of requests whose clients are slow to upload.
 func (h *Host) expirePlaces(now time.Time) {
 	lasts := h.Limit.PlaceLasts()
-	for a := h.oldest; a != nil && now.Sub(a.begun) >= watchInterval; a = a.newer {
+	for a := h.awaited.oldest; a != nil && now.Sub(a.begun) >= watchInterval; a = a.newer {
 		if !a.place.Taken() {
 			continue
 		}

@@ -26,7 +26,7 @@ type Request interface {
 
 // silence is the attempts that await a host's response. A frozen upstream gives no other sign.
 type silence struct {
-	attempts
+	awaited    attempts
 	answered   attempts // and yet open, since a host can freeze between a header and its body
 	givenUp    int      // that were overdue, since its last answer
 	watched    bool
@@ -40,7 +40,7 @@ func (a *Attempt) Await(request Request) {
 		return
 	}
 	a.request = request
-	h.attempts.add(a)
+	h.awaited.add(a)
 	if h.watchTimer == nil {
 		h.watchTimer = time.AfterFunc(watchInterval, h.watch)
 	} else if !h.watched {
@@ -82,7 +82,7 @@ func (a *Attempt) NoteBodyWait(took time.Duration) {
 
 // noteLongWaits learns that a route is slow before its requests end, which a long poll's may not for minutes.
 func (h *Host) noteLongWaits(now time.Time) {
-	for a := h.oldest; a != nil && h.Record.Outwaited(now.Sub(a.begun), now); a = a.newer {
+	for a := h.awaited.oldest; a != nil && h.Record.Outwaited(now.Sub(a.begun), now); a = a.newer {
 		if a.waitNoted {
 			continue
 		}
@@ -115,7 +115,7 @@ func (h *Host) watch() {
 		h.expirePlaces(now)
 	}
 	h.reviewLimit(now)
-	h.watched = h.oldest != nil || h.answered.oldest != nil || h.limited
+	h.watched = h.awaited.oldest != nil || h.answered.oldest != nil || h.limited
 	if h.watched {
 		h.watchTimer.Reset(watchInterval)
 	}
@@ -134,7 +134,7 @@ func (h *Host) watchSilence(now time.Time) {
 	failed := h.shown.State == Unhealthy
 	// A few go at a time, so that a queue at their peer shows before the rest do.
 	left := max(minRescues, h.Load/20)
-	for _, a := range []*Attempt{h.answered.oldest, h.oldest} {
+	for _, a := range []*Attempt{h.answered.oldest, h.awaited.oldest} {
 		for ; a != nil && left > 0 && (silent || failed); a = a.newer {
 			if (silent || a.begun.Before(h.shown.Since)) && a.overdue(a.begun, now, outlier.MinPatience) && a.request.Stuck() {
 				left--
@@ -146,7 +146,7 @@ func (h *Host) watchSilence(now time.Time) {
 // MayBeFrozen reports whether the host will be ejected as not answering, unless it answers soon.
 func (h *Host) MayBeFrozen(now time.Time) bool {
 	rules := &h.registry.rules
-	return h.oldest != nil && rules.HidesFaults && rules.EjectUnreachable && h.Ejection.Cause == outlier.None && h.hasOverdue(outlier.OverdueRequests, FirstDoubt, now)
+	return h.awaited.oldest != nil && rules.HidesFaults && rules.EjectUnreachable && h.Ejection.Cause == outlier.None && h.hasOverdue(outlier.OverdueRequests, FirstDoubt, now)
 }
 
 // Stalled reports whether even one request is overdue here.
@@ -155,7 +155,7 @@ func (h *Host) Stalled(now time.Time) bool { return h.hasOverdue(1, outlier.MinP
 // hasOverdue reports whether n attempts have waited for at least that long since the host's last answer.
 func (h *Host) hasOverdue(n int, least time.Duration, now time.Time) bool {
 	overdue, answeredAt := h.givenUp, h.Record.AnsweredAt
-	for a := h.oldest; a != nil && overdue < n && now.Sub(answeredAt) >= least; a = a.newer {
+	for a := h.awaited.oldest; a != nil && overdue < n && now.Sub(answeredAt) >= least; a = a.newer {
 		if a.overdue(answeredAt, now, least) {
 			overdue++
 		}
