@@ -183,6 +183,21 @@ func TestSlowBodyIsSentForOnce(t *testing.T) {
 	})
 }
 
+func TestBufferedBodyThatIsSlowToEndLeavesItsRouteQuick(t *testing.T) {
+	t.Parallel()
+	a, b, _ := newUpstreams(t)
+	c := startCaddy(t, "resilient_proxy %s {\nbackup %s\nresponse_buffers 1MB\n}", a, b)
+	c.tally(10)
+	a.does(headerThen(func(w http.ResponseWriter, r *http.Request) {
+		writes("re")(w, r)
+		_ = http.NewResponseController(w).Flush()
+		after(1200*time.Millisecond, writes("leased"))(w, r)
+	}))
+	c.get("/").expect(t, 200, "released")
+	a.does(hangs)
+	equal(t, "failed", atOnce(3, c.inARow(1)), 0)
+}
+
 func TestRequestWithAHeaderThatMayNotBeRescued(t *testing.T) {
 	t.Parallel()
 	var tests sync.WaitGroup

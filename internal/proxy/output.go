@@ -55,7 +55,7 @@ func (x *exchange) copyBody(o *output) {
 	if o.flushInterval != 0 || res.ContentLength == 0 || !x.Client.HidesFaults || x.inRoutes || x.uploaded != nil || len(res.Trailer) > 0 {
 		_ = o.start() // there is nothing to write
 	}
-	x.source = source{x, o.dst == nil}
+	x.source = source{x, o.dst == nil && x.responseBuffers == 0}
 	readErr, writeErr := http1.Copy(o, &x.source, res.ContentLength)
 	started := o.stopHolding()
 	if readErr != nil && x.brokeUpstream(readErr) {
