@@ -76,8 +76,13 @@ func TestRequestThatCrashesUpstreamsIsSoonNotRepeated(t *testing.T) {
 func TestOneClientsFaultsEjectNothing(t *testing.T) {
 	onBoth(t, func(t *testing.T, proxy string) {
 		all, addresses := manyUpstreams(t, 4, func(*upstream) http.HandlerFunc { return nil })
+		var polls atomic.Int64
 		for _, u := range all {
-			u.on("/bad", answers(500, "")).on("/poll", hangs)
+			u.on("/bad", answers(500, "")).on("/poll", func(w http.ResponseWriter, r *http.Request) {
+				polls.Add(1)
+				defer polls.Add(-1)
+				hangs(w, r)
+			})
 		}
 		c := startCaddy(t, "%s %s", proxy, addresses)
 		counts := make(map[string]int)
@@ -91,9 +96,12 @@ func TestOneClientsFaultsEjectNothing(t *testing.T) {
 				waiting = append(waiting, conn)
 				counts[c.get("/").body]++
 			}
+			eventually(t, "the polls have arrived", func() bool { return polls.Load() == 50 })
 			for _, conn := range waiting {
 				check(conn.Close())
 			}
+			// Until then they are real load, and a request that is delayed by all those hang-ups is really slow.
+			eventually(t, "the polls have ended", func() bool { return polls.Load() == 0 })
 		}
 		for name, n := range c.tally(150) {
 			between(t, "requests at "+name, n+counts[name], 40, 120)
