@@ -149,9 +149,7 @@ func TestPeersThatRefuseARescueAreNotAskedAgainAndAgain(t *testing.T) {
 	t.Parallel()
 	const stuck = 4
 	a, dead := overH2C.upstream(t, "A"), overH2C.dead(t, "B")
-	refusing := overH2C.framed(t, func(*http2.Framer) {}, func(f *http2.Framer, stream uint32) {
-		_ = f.WriteRSTStream(stream, http2.ErrCodeRefusedStream)
-	})
+	refusing := overH2C.framed(t, func(*http2.Framer) {}, refuseStream)
 	c := startCaddy(t, "resilient_proxy %s %s %s {\nlb_policy first\noutlier_ejection off\n%s\n}", a, dead, refusing, overH2C)
 	equal(t, "served", c.tally(10)["A"], 10)
 	a.does(after(3*time.Second, answers(200, "")))

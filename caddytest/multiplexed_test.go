@@ -58,6 +58,10 @@ func writeOK(f *http2.Framer, stream uint32) {
 	_ = f.WriteHeaders(http2.HeadersFrameParam{StreamID: stream, BlockFragment: []byte{status200}, EndStream: true, EndHeaders: true})
 }
 
+func refuseStream(f *http2.Framer, stream uint32) {
+	_ = f.WriteRSTStream(stream, http2.ErrCodeRefusedStream)
+}
+
 // withOneStream takes one request at a time on each connection. Go's server would end some that are over its limit with PROTOCOL_ERROR.
 func (tr transport) withOneStream(t *testing.T, delay time.Duration) *upstream {
 	var mu sync.Mutex
@@ -68,7 +72,7 @@ func (tr transport) withOneStream(t *testing.T, delay time.Duration) *upstream {
 		mu.Lock()
 		defer mu.Unlock()
 		if busy[f] {
-			_ = f.WriteRSTStream(stream, http2.ErrCodeRefusedStream)
+			refuseStream(f, stream)
 			return
 		}
 		busy[f] = true
@@ -157,7 +161,7 @@ func TestUpstreamThatShedsStreamsOnNewConnectionsIsLeftForItsPeer(t *testing.T) 
 	t.Parallel()
 	const clients, each, capacity = 16, 10, 2
 	for name, shed := range map[string]func(*http2.Framer, uint32){
-		"REFUSED_STREAM": func(f *http2.Framer, stream uint32) { _ = f.WriteRSTStream(stream, http2.ErrCodeRefusedStream) },
+		"REFUSED_STREAM": refuseStream,
 		"GOAWAY":         func(f *http2.Framer, _ uint32) { _ = f.WriteGoAway(0, http2.ErrCodeNo, nil) },
 	} {
 		var busy atomic.Int64
@@ -200,7 +204,7 @@ func TestOnlyUpstreamThatRefusesAStreamIsTriedAgain(t *testing.T) {
 		var streams atomic.Int64
 		a := overH2C.framed(t, func(*http2.Framer) {}, func(f *http2.Framer, stream uint32) {
 			if streams.Add(1)%2 == 1 {
-				_ = f.WriteRSTStream(stream, http2.ErrCodeRefusedStream)
+				refuseStream(f, stream)
 				return
 			}
 			writeOK(f, stream)

@@ -104,7 +104,7 @@ func TestRefusedStreamIsUnsent(t *testing.T) {
 	var streams atomic.Int64
 	refuser := overH2C.framed(t, func(*http2.Framer) {}, func(f *http2.Framer, stream uint32) {
 		streams.Add(1)
-		_ = f.WriteRSTStream(stream, http2.ErrCodeRefusedStream)
+		refuseStream(f, stream)
 	})
 	c := startCaddy(t, "resilient_proxy %s %s {\nlb_policy first\noutlier_ejection off\n%s\n}", refuser, overH2C.upstream(t, "B").does(digests), overH2C)
 	for i, body := range []string{"", "pay", noise(30 << 10)} {

@@ -144,7 +144,7 @@ func expectsContinue(r *http.Request) bool {
 
 // Prepare implements retries.Sender. It applies header_up afresh for each attempt.
 func (x *exchange) Prepare(a *retries.Attempt) (retries.Trip, *outcome.Error) {
-	if x.final != nil { // whose body is stuck or cut
+	if x.final != nil { // this may be its rescue, which goOn does not see
 		x.placeholders.ForgetResult()
 	}
 	x.placeholders.DescribeStart(a)
