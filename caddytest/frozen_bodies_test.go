@@ -126,12 +126,14 @@ func TestBodiesThatBeginTogetherAreNeverMixed(t *testing.T) {
 		a, b, released := tr.upstream(t, "A"), tr.upstream(t, "B"), make(chan struct{})
 		c := startCaddy(t, "resilient_proxy %s {\nbackup %s\nhealth_uri /health\n%s%s\n}", a, b, often, tr)
 		c.tally(5)
-		for _, u := range []*upstream{a, b} {
-			u.does(headerThen(func(w http.ResponseWriter, r *http.Request) {
+		held := func(name string) http.HandlerFunc {
+			return headerThen(func(w http.ResponseWriter, r *http.Request) {
 				<-released
-				after(rand.N(5*time.Millisecond), writes(strings.Repeat(u.name, 8)))(w, r)
-			}, "X-From: "+u.name))
+				after(rand.N(5*time.Millisecond), writes(strings.Repeat(name, 8)))(w, r)
+			}, "X-From: "+name)
 		}
+		a.does(held("A"))
+		b.does(inTurn(sized("BBBBBBBB", "X-From: B"), held("B"))) // a prompt answer lets the rest follow
 		var replies []<-chan reply
 		for range clients {
 			replies = append(replies, later(c.inARow(1)))

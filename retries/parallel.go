@@ -228,6 +228,9 @@ func (c *parallelAttempts) settle(a *Attempt) bool {
 	r.report(a)
 	result := r.resultOf(a)
 	good := a.Err == nil && result.verdict == noRetry && a.Response.StatusCode < 500
+	if a.cause == causeRescue {
+		a.Lease.EndRescue(a.Err, a.endedAt)
+	}
 	isHedge := a.cause == causeHedge
 	if good && isHedge {
 		r.History.Count(func(c *history.Counts) { c.HedgesWon++ })

@@ -150,11 +150,11 @@ func (c *parallelAttempts) rescue(ctx context.Context) {
 		c.rescued.Store(true)
 		return
 	}
-	a := c.rival(causeRescue, func(*upstreams.Lease) *upstreams.Lease {
+	a := c.rival(causeRescue, func(first *upstreams.Lease) *upstreams.Lease {
 		for _, stuck := range c.running {
 			r.selection.MarkTried(stuck.Lease, true)
 		}
-		return r.selection.Rescue()
+		return r.selection.Rescue(first)
 	})
 	if a != nil {
 		c.rescued.Store(true)

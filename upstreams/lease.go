@@ -135,9 +135,12 @@ func (s *Selection) rival(l *Lease, maxDelay time.Duration) (rival *Lease) {
 }
 
 // Rescue leases an untried upstream that is well, of any priority that the request has reached, if one is free now.
-func (s *Selection) Rescue() (lease *Lease) {
+func (s *Selection) Rescue(stuck *Lease) (lease *Lease) {
 	s.pool.Hosts.Lock()
 	defer s.pool.Hosts.Unlock()
+	if !stuck.BeginRescue(time.Now()) { // before a plugin's turn, which lets go of the lock
+		return nil
+	}
 	s.rescuing = true
 	defer func() { s.rescuing = false }()
 	s.forgetReturned(time.Now())
@@ -149,6 +152,9 @@ func (s *Selection) Rescue() (lease *Lease) {
 			}
 		}
 	})
+	if lease == nil {
+		stuck.UndoRescue()
+	}
 	return lease
 }
 

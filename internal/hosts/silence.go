@@ -136,10 +136,29 @@ func (h *Host) watchSilence(now time.Time) {
 	left := max(minRescues, h.Load/20)
 	for _, a := range []*Attempt{h.answered.oldest, h.awaited.oldest} {
 		for ; a != nil && left > 0 && (silent || failed); a = a.newer {
-			if (silent || a.begun.Before(h.shown.Since)) && a.overdue(a.begun, now, outlier.MinPatience) && a.request.Stuck() {
+			if (silent || a.begun.Before(h.shown.Since)) && a.overdue(a.begun, now, outlier.MinPatience) &&
+				a.judged.Route.MayRescue(a.begun, now) && a.request.Stuck() {
 				left--
 			}
 		}
+	}
+}
+
+// BeginRescue counts a rescue of the stuck attempt, if its route allows one. It needs the lock held.
+func (a *Attempt) BeginRescue(now time.Time) bool { return a.judged.Route.BeginRescue(a.begun, now) }
+
+// UndoRescue follows BeginRescue if there was no upstream for it. It needs the lock held.
+func (a *Attempt) UndoRescue() { a.judged.Route.UndoRescue() }
+
+// EndRescue takes how an attempt that was a rescue ended.
+func (a *Attempt) EndRescue(err *outcome.Error, now time.Time) {
+	a.Host.registry.Lock()
+	defer a.Host.registry.Unlock()
+	switch {
+	case err == nil:
+		a.judged.Route.NoteRescueAnswer(now.Sub(a.begun), now)
+	case !err.Sent || err.UpstreamFault() && err.Class != outcome.Timeout: // so no worker is still at it
+		a.judged.Route.UndoRescue()
 	}
 }
 

@@ -198,3 +198,29 @@ func TestSilenceThatAPeerSharesDoesNotCount(t *testing.T) {
 		}
 	}
 }
+
+func TestRescuesOfARouteWaitForAPromptAnswer(t *testing.T) {
+	p, _, _ := newPool()
+	route, begun := p.Get(RouteKey("GET", "/")), p.now
+	expect := func(when string, want int) {
+		t.Helper()
+		got := 0
+		for got < 100 && route.BeginRescue(begun, p.now) {
+			got++
+		}
+		if got != want {
+			t.Errorf("%s, %d went, want %d", when, got, want)
+		}
+	}
+	expect("at first", 2)
+	p.now = p.now.Add(9999 * ms)
+	expect("with no answer", 0)
+	p.now = p.now.Add(ms)
+	expect("after 10 s", 2)
+	route.NoteRescueAnswer(250*ms, p.now)
+	expect("after a slow answer", 1)
+	route.NoteRescueAnswer(249*ms, p.now)
+	expect("after a prompt one", 100)
+	begun = p.now.Add(ms)
+	expect("of those that began since", 2)
+}

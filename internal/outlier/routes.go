@@ -123,6 +123,7 @@ type Route struct {
 	queueLimit time.Duration
 
 	quickness
+	rescues
 	admission.Bypass
 
 	futileHedges int

@@ -38,7 +38,11 @@ func (r *Route) Quick() bool {
 
 // Overdue reports whether the route is quick, and that is far longer than it takes, and no less than least.
 func (r *Route) Overdue(waited, least time.Duration) bool {
-	return waited >= least && r.Quick() && waited >= 10*r.Median()
+	return r.Quick() && r.outlastedBy(waited, least)
+}
+
+func (r *Route) outlastedBy(waited, least time.Duration) bool {
+	return waited >= least && waited >= 10*r.Median()
 }
 
 // Outwaited reports whether a request that has waited so long shows its route to be slow: the upstream was answering others meanwhile.
