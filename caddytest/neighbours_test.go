@@ -47,6 +47,20 @@ func TestEveryAttemptSeesWhatTheFirstSaw(t *testing.T) {
 	equal(t, "the upstream", c.get("/").expect(t, 200).header.Get("X-User"), "ann")
 }
 
+func TestMatcherAfterACutSeesWhatForwardAuthSet(t *testing.T) {
+	t.Parallel()
+	a, b, auth := newUpstreams(t)
+	auth.does(answers(200, "", "X-User: ann"))
+	c := startCaddy(t, "%sresilient_proxy %s %s {\nlb_policy first\noutlier_ejection off\nlb_retries 1\nlb_retry_match vars {rp.header.X-User} ann\n}", forwardAuth(auth), a, b)
+	for _, fault := range []http.HandlerFunc{
+		resets,
+		cutsAfter(0, sized("lost", "X-User: eve")),
+	} {
+		a.does(fault)
+		eventually(t, "it is repeated", func() bool { return c.do("POST", fmt.Sprint("/?", a.count()), "").body == "B" })
+	}
+}
+
 func TestFallbackGetsAnUnsentPOST(t *testing.T) {
 	onBoth(t, func(t *testing.T, proxy string) {
 		auth, dead := newUpstream(t, "auth").does(answers(200, "", "X-User: ann")), inline.dead(t, "dead")

@@ -1,6 +1,8 @@
 package caddytest
 
 import (
+	"fmt"
+	"net"
 	"net/http"
 	"sync"
 	"sync/atomic"
@@ -53,6 +55,23 @@ func TestRouteThatTurnsSlowLeavesAPeerItsWorkers(t *testing.T) {
 	})
 }
 
+func TestRoutesThatTurnSlowTogetherLeaveAPeerItsWorkers(t *testing.T) {
+	onBoth(t, func(t *testing.T, proxy string) {
+		a, b, _ := newUpstreams(t)
+		c := startCaddy(t, "%s %s %s {\nlb_policy first\n}", proxy, a, b)
+		var sent atomic.Int64
+		next := func() reply { return c.get(fmt.Sprintf("/%c", 'a'+sent.Add(1)%8)) }
+		for range 80 {
+			next().expect(t, 200, "A")
+		}
+		slow := after(3*time.Second, writes("released"))
+		a.does(slow)
+		b.does(slow)
+		equal(t, "failed", atOnce(16, next), 0)
+		equal(t, "requests at B", b.count(), map[string]int{stock: 0, ours: 3}[proxy])
+	})
+}
+
 // More of the slow route's requests are stuck than are offered a rescue in one step.
 func TestRouteThatTurnsSlowKeepsNoOtherFromItsRescue(t *testing.T) {
 	t.Parallel()
@@ -84,7 +103,7 @@ func TestRescueHoldsItsTurnWhileItsPeerMayBeWorkingOnIt(t *testing.T) {
 		want   int
 	}{
 		"answered slowly": {after(300*time.Millisecond, writes("late")), "", stuck},
-		"hung up on":      {func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) }, "", stuck},
+		"hung up on":      {resets, "", stuck},
 		"timed out":       {hangs, "transport http {\nresponse_header_timeout 200ms\n}", 2},
 	} {
 		tests.Go(func() {
@@ -100,4 +119,24 @@ func TestRescueHoldsItsTurnWhileItsPeerMayBeWorkingOnIt(t *testing.T) {
 		})
 	}
 	tests.Wait()
+}
+
+func TestRescueHoldsItsTurnAfterItsClientLeaves(t *testing.T) {
+	t.Parallel()
+	a, b, _ := newUpstreams(t)
+	c := startCaddy(t, "resilient_proxy %s %s {\nlb_policy first\noutlier_ejection off\n}", a, b.does(hangs))
+	c.tally(10)
+	a.does(after(3*time.Second, writes("released")))
+	var clients []net.Conn
+	for range 3 {
+		conn, _ := c.dial(request("GET /", "", ""))
+		clients = append(clients, conn)
+	}
+	eventually(t, "two are at B", func() bool { return b.count() == 2 })
+	for _, conn := range clients {
+		check(conn.Close())
+	}
+	eventually(t, "nothing is left open", func() bool { return c.state(a).InFlight+c.state(b).InFlight == 0 })
+	equal(t, "failed", atOnce(3, c.inARow(1)), 0)
+	equal(t, "requests at B", b.count(), 2)
 }

@@ -137,18 +137,20 @@ func (h *Host) watchSilence(now time.Time) {
 	for _, a := range []*Attempt{h.answered.oldest, h.awaited.oldest} {
 		for ; a != nil && left > 0 && (silent || failed); a = a.newer {
 			if (silent || a.begun.Before(h.shown.Since)) && a.overdue(a.begun, now, outlier.MinPatience) &&
-				a.judged.Route.MayRescue(a.begun, now) && a.request.Stuck() {
+				h.registry.routes.MayRescue(a.judged.Route, a.begun, now) && a.request.Stuck() {
 				left--
 			}
 		}
 	}
 }
 
-// BeginRescue counts a rescue of the stuck attempt, if its route allows one. It needs the lock held.
-func (a *Attempt) BeginRescue(now time.Time) bool { return a.judged.Route.BeginRescue(a.begun, now) }
+// BeginRescue counts a rescue of the stuck attempt, if one may go now. It needs the lock held.
+func (a *Attempt) BeginRescue(now time.Time) bool {
+	return a.Host.registry.routes.BeginRescue(a.judged.Route, a.begun, now)
+}
 
 // UndoRescue follows BeginRescue if there was no upstream for it. It needs the lock held.
-func (a *Attempt) UndoRescue() { a.judged.Route.UndoRescue() }
+func (a *Attempt) UndoRescue() { a.Host.registry.routes.UndoRescue(a.judged.Route) }
 
 // EndRescue takes how an attempt that was a rescue ended.
 func (a *Attempt) EndRescue(err *outcome.Error, now time.Time) {
@@ -156,9 +158,9 @@ func (a *Attempt) EndRescue(err *outcome.Error, now time.Time) {
 	defer a.Host.registry.Unlock()
 	switch {
 	case err == nil:
-		a.judged.Route.NoteRescueAnswer(now.Sub(a.begun), now)
-	case !err.Sent || err.UpstreamFault() && err.Class != outcome.Timeout: // so no worker is still at it
-		a.judged.Route.UndoRescue()
+		a.Host.registry.routes.NoteRescueAnswer(a.judged.Route, now.Sub(a.begun), now)
+	case err.UpstreamFault() && err.Class != outcome.Timeout: // so no worker is still at it
+		a.UndoRescue()
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
+	"slices"
 	"testing"
 	"time"
 )
@@ -199,28 +200,31 @@ func TestSilenceThatAPeerSharesDoesNotCount(t *testing.T) {
 	}
 }
 
-func TestRescuesOfARouteWaitForAPromptAnswer(t *testing.T) {
-	p, _, _ := newPool()
-	route, begun := p.Get(RouteKey("GET", "/")), p.now
-	expect := func(when string, want int) {
+func TestRescuesWaitForAPromptAnswer(t *testing.T) {
+	p, a, _ := newPool()
+	p.send(a, "/other", Success, 10*ms)
+	route, other, begun := p.Get(RouteKey("GET", "/")), p.Get(RouteKey("GET", "/other")), p.now
+	expect := func(when string, want ...int) {
 		t.Helper()
-		got := 0
-		for got < 100 && route.BeginRescue(begun, p.now) {
-			got++
+		got := make([]int, 2)
+		for i, route := range []*Route{route, other} {
+			for got[i] < 100 && p.BeginRescue(route, begun, p.now) {
+				got[i]++
+			}
 		}
-		if got != want {
-			t.Errorf("%s, %d went, want %d", when, got, want)
+		if !slices.Equal(got, want) {
+			t.Errorf("%s, %d of each route went, want %d", when, got, want)
 		}
 	}
-	expect("at first", 2)
+	expect("at first", 2, 1)
 	p.now = p.now.Add(9999 * ms)
-	expect("with no answer", 0)
+	expect("with no answer", 0, 0)
 	p.now = p.now.Add(ms)
-	expect("after 10 s", 2)
-	route.NoteRescueAnswer(250*ms, p.now)
-	expect("after a slow answer", 1)
-	route.NoteRescueAnswer(249*ms, p.now)
-	expect("after a prompt one", 100)
+	expect("after 10 s", 2, 1)
+	p.NoteRescueAnswer(route, 250*ms, p.now)
+	expect("after a slow answer", 1, 0)
+	p.NoteRescueAnswer(route, 249*ms, p.now)
+	expect("after a prompt one", 100, 1)
 	begun = p.now.Add(ms)
-	expect("of those that began since", 2)
+	expect("of those that began since", 2, 0)
 }

@@ -2,44 +2,58 @@ package outlier
 
 import "time"
 
+// Routes that have turned slow look stuck, and would fill their upstream's peers too.
+// So a few rescues go first, and the rest once one of those has been answered promptly.
 const (
-	firstRescues    = 2
-	firstRescueWait = 10 * time.Second
-	promptRescue    = MinPatience / 4
+	firstOfRoute = 2
+	firstOfPool  = firstOfRoute + 1 // so that one slow route does not hold up the others
+	promptRescue = MinPatience / 4
+	// A peer may go on with a request that was hung up on, so only time forgets one.
+	unansweredFor = 10 * time.Second
 )
 
-// rescues keeps a route that has turned slow, and so looks stuck, from filling its upstream's peers too:
-// a few of its requests go first, and the rest only once one of those has been answered promptly.
+// rescues counts the first rescues, of a route or of the pool.
 type rescues struct {
-	unanswered            int
-	rescuedAt, answeredAt time.Time
+	unanswered          int
+	beganAt, answeredAt time.Time
+}
+
+func (r *rescues) allow(first int, stuckSince, now time.Time) bool {
+	if now.Sub(r.beganAt) >= unansweredFor {
+		r.unanswered = 0
+	}
+	return r.unanswered < first || stuckSince.Before(r.answeredAt)
 }
 
 // MayRescue reports whether a stuck request, which began then, may go to a second upstream.
-func (r *rescues) MayRescue(begun, now time.Time) bool {
-	if now.Sub(r.rescuedAt) >= firstRescueWait { // one that was hung up on may hold a worker still, so only time forgets it
-		r.unanswered = 0
-	}
-	return r.unanswered < firstRescues || begun.Before(r.answeredAt)
+func (t *Routes) MayRescue(route *Route, begun, now time.Time) bool {
+	return route.rescues.allow(firstOfRoute, begun, now) && t.rescues.allow(firstOfPool, begun, now)
 }
 
 // BeginRescue is MayRescue, and counts the rescue.
-func (r *rescues) BeginRescue(begun, now time.Time) bool {
-	may := r.MayRescue(begun, now)
-	if may && !begun.Before(r.answeredAt) {
-		r.unanswered, r.rescuedAt = r.unanswered+1, now
+func (t *Routes) BeginRescue(route *Route, begun, now time.Time) bool {
+	may := t.MayRescue(route, begun, now)
+	for _, r := range []*rescues{&route.rescues, &t.rescues} {
+		if may && !begun.Before(r.answeredAt) {
+			r.unanswered, r.beganAt = r.unanswered+1, now
+		}
 	}
 	return may
 }
 
 // UndoRescue takes one that occupies no upstream, or no longer.
-func (r *rescues) UndoRescue() { r.unanswered = max(r.unanswered-1, 0) }
+func (t *Routes) UndoRescue(route *Route) {
+	for _, r := range []*rescues{&route.rescues, &t.rescues} {
+		r.unanswered = max(r.unanswered-1, 0)
+	}
+}
 
 // NoteRescueAnswer takes one that had a response of any status after so long.
-func (r *Route) NoteRescueAnswer(took time.Duration, now time.Time) {
-	if r.outlastedBy(took, promptRescue) {
-		r.UndoRescue()
-	} else {
-		r.unanswered, r.answeredAt = 0, now
+func (t *Routes) NoteRescueAnswer(route *Route, took time.Duration, now time.Time) {
+	if route.outlastedBy(took, promptRescue) {
+		t.UndoRescue(route)
+		return
 	}
+	route.rescues = rescues{answeredAt: now}
+	t.rescues = route.rescues
 }

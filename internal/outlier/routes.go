@@ -70,6 +70,8 @@ type Routes struct {
 	// A route gets an entry only at its second request, so a scan of unique paths evicts nothing.
 	seenOnce [64]uint32
 	unseen   Route // for first requests, which are compared with each other
+
+	rescues rescues
 }
 
 // Get returns the route for a RouteKey.
@@ -123,7 +125,7 @@ type Route struct {
 	queueLimit time.Duration
 
 	quickness
-	rescues
+	rescues rescues
 	admission.Bypass
 
 	futileHedges int
