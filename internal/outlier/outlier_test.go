@@ -228,3 +228,16 @@ func TestRescuesWaitForAPromptAnswer(t *testing.T) {
 	begun = p.now.Add(ms)
 	expect("of those that began since", 2, 0)
 }
+
+func TestAlikePathsThatComeInTurnAreEachLearned(t *testing.T) {
+	for _, format := range []string{"/%c", "/api/v%c", "/%c/items", "/static/chunk-%c.js"} {
+		var routes Routes
+		for round := range 3 {
+			for letter := 'a'; letter < 'i'; letter++ {
+				if path := fmt.Sprintf(format, letter); routes.Get(RouteKey("GET", path)).key == 0 && round == 2 {
+					t.Errorf("%s has no route at its third request", path)
+				}
+			}
+		}
+	}
+}

@@ -68,8 +68,9 @@ type Routes struct {
 	hand  int // the next to consider for eviction
 
 	// A route gets an entry only at its second request, so a scan of unique paths evicts nothing.
-	seenOnce [64]uint32
-	unseen   Route // for first requests, which are compared with each other
+	seenOnce [maxRoutes]uint32 // a ring: placed by hash, two that came in turn would displace each other for ever
+	oldest   int               // in the ring
+	unseen   Route             // for first requests, which are compared with each other
 
 	rescues rescues
 }
@@ -80,8 +81,8 @@ func (t *Routes) Get(key uint64) *Route {
 		route.used = true
 		return route
 	}
-	if seen := &t.seenOnce[key>>32%uint64(len(t.seenOnce))]; *seen != uint32(key) {
-		*seen = uint32(key)
+	if !slices.Contains(t.seenOnce[:], uint32(key)) {
+		t.seenOnce[t.oldest], t.oldest = uint32(key), (t.oldest+1)%maxRoutes
 		return &t.unseen
 	}
 	if t.byKey == nil {
