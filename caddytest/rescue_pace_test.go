@@ -123,20 +123,24 @@ func TestRescueHoldsItsTurnWhileItsPeerMayBeWorkingOnIt(t *testing.T) {
 
 func TestRescueHoldsItsTurnAfterItsClientLeaves(t *testing.T) {
 	t.Parallel()
-	a, b, _ := newUpstreams(t)
-	c := startCaddy(t, "resilient_proxy %s %s {\nlb_policy first\noutlier_ejection off\n}", a, b.does(hangs))
-	c.tally(10)
-	a.does(after(3*time.Second, writes("released")))
-	var clients []net.Conn
-	for range 3 {
-		conn, _ := c.dial(request("GET /", "", ""))
-		clients = append(clients, conn)
+	slow := after(3*time.Second, writes("released"))
+	for _, handler := range []http.HandlerFunc{slow, headerThen(slow)} {
+		a, b, _ := newUpstreams(t)
+		c := startCaddy(t, "resilient_proxy %s %s {\nlb_policy first\noutlier_ejection off\nhealth_uri /health\n%s}", a, b.does(handler), often)
+		c.tally(10)
+		a.does(handler)
+		var clients []net.Conn
+		for range 4 {
+			conn, _ := c.dial(request("GET /", "", ""))
+			clients = append(clients, conn)
+			eventually(t, "it is at A", func() bool { return a.count() == 10+len(clients) })
+		}
+		failed := c.failsCheckWith(a, 2)
+		eventually(t, "two are at B", func() bool { return b.count() == 2 })
+		for _, conn := range clients {
+			check(conn.Close())
+		}
+		equal(t, "failed", receive(t, failed), 0)
+		equal(t, "requests at B", b.count(), 2)
 	}
-	eventually(t, "two are at B", func() bool { return b.count() == 2 })
-	for _, conn := range clients {
-		check(conn.Close())
-	}
-	eventually(t, "nothing is left open", func() bool { return c.state(a).InFlight+c.state(b).InFlight == 0 })
-	equal(t, "failed", atOnce(3, c.inARow(1)), 0)
-	equal(t, "requests at B", b.count(), 2)
 }

@@ -92,7 +92,7 @@ func (c *parallelAttempts) await(ctx context.Context, race, hedge <-chan time.Ti
 		case <-c.stuck:
 			c.rescue(ctx)
 		case a := <-c.ended:
-			if c.settle(a) {
+			if c.settle(ctx, a) {
 				c.cancelOthers(a)
 				return a
 			}
@@ -212,7 +212,7 @@ func (c *parallelAttempts) launchRepeat(ctx context.Context, a *Attempt) {
 
 // settle takes an attempt that has ended, and reports whether its result stands:
 // it does if it is good, or if no other attempt can still do better.
-func (c *parallelAttempts) settle(a *Attempt) bool {
+func (c *parallelAttempts) settle(ctx context.Context, a *Attempt) bool {
 	r := c.run
 	othersLeft := c.remove(a)
 	if a.reported { // it was waiting for its body
@@ -228,7 +228,7 @@ func (c *parallelAttempts) settle(a *Attempt) bool {
 	r.report(a)
 	result := r.resultOf(a)
 	good := a.Err == nil && result.verdict == noRetry && a.Response.StatusCode < 500
-	if a.cause == causeRescue {
+	if a.cause == causeRescue && ctx.Err() == nil {
 		a.Lease.EndRescue(a.Err, a.endedAt)
 	}
 	isHedge := a.cause == causeHedge

@@ -152,14 +152,14 @@ func (a *Attempt) BeginRescue(now time.Time) bool {
 // UndoRescue follows BeginRescue if there was no upstream for it. It needs the lock held.
 func (a *Attempt) UndoRescue() { a.Host.registry.routes.UndoRescue(a.judged.Route) }
 
-// EndRescue takes how an attempt that was a rescue ended.
+// EndRescue takes how a rescue ended, unless it was cancelled.
 func (a *Attempt) EndRescue(err *outcome.Error, now time.Time) {
 	a.Host.registry.Lock()
 	defer a.Host.registry.Unlock()
 	switch {
 	case err == nil:
 		a.Host.registry.routes.NoteRescueAnswer(a.judged.Route, now.Sub(a.begun), now)
-	case err.UpstreamFault() && err.Class != outcome.Timeout: // so no worker is still at it
+	case err.Class != outcome.Timeout: // after which a worker may still be at it
 		a.UndoRescue()
 	}
 }
