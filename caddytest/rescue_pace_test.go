@@ -93,6 +93,18 @@ func TestRouteThatTurnsSlowKeepsNoOtherFromItsRescue(t *testing.T) {
 	between(t, "searches at B", int(searches.Load()), 1, 2)
 }
 
+func TestDistantPeerIsNotKeptToTheFirstRescues(t *testing.T) {
+	t.Parallel()
+	const stuck = 16
+	a, b, _ := newUpstreams(t)
+	c := startCaddy(t, "resilient_proxy %s {\nbackup %s\n}", a, b)
+	c.tally(20)
+	a.does(hangs)
+	distant := after(400*time.Millisecond, writes("B"))
+	b.does(inTurn(distant, distant, together(stuck-2)))
+	equal(t, "failed", atOnce(stuck, c.inARow(1)), 0)
+}
+
 func TestRescueHoldsItsTurnWhileItsPeerMayBeWorkingOnIt(t *testing.T) {
 	t.Parallel()
 	const stuck = 6
@@ -102,9 +114,8 @@ func TestRescueHoldsItsTurnWhileItsPeerMayBeWorkingOnIt(t *testing.T) {
 		option string
 		want   int
 	}{
-		"answered slowly": {after(300*time.Millisecond, writes("late")), "", stuck},
-		"hung up on":      {resets, "", stuck},
-		"timed out":       {hangs, "transport http {\nresponse_header_timeout 200ms\n}", 2},
+		"hung up on": {resets, "", stuck},
+		"timed out":  {hangs, "transport http {\nresponse_header_timeout 200ms\n}", 2},
 	} {
 		tests.Go(func() {
 			t.Run(name, func(t *testing.T) {

@@ -3,11 +3,10 @@ package outlier
 import "time"
 
 // Routes that have turned slow look stuck, and would fill their upstream's peers too.
-// So a few rescues go first, and the rest once one of those has been answered promptly.
+// So a few rescues go first, and the rest once one of those has been answered in time.
 const (
 	firstOfRoute = 2
 	firstOfPool  = firstOfRoute + 1 // so that one slow route does not hold up the others
-	promptRescue = MinPatience / 4
 	// A peer may go on with a request that was hung up on, so only time forgets one.
 	unansweredFor = 10 * time.Second
 )
@@ -50,7 +49,7 @@ func (t *Routes) UndoRescue(route *Route) {
 
 // NoteRescueAnswer takes one that had a response of any status after so long.
 func (t *Routes) NoteRescueAnswer(route *Route, took time.Duration, now time.Time) {
-	if route.outlastedBy(took, promptRescue) {
+	if route.outlastedBy(took, MinPatience) {
 		t.UndoRescue(route)
 		return
 	}
